@@ -1,0 +1,100 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(anyconv LANGUAGES CXX)
+
+option(ANYCONV_WERROR "Treat warnings as errors" OFF)
+option(ANYCONV_WIDE_GENERIC "Also build portable kernels with AVX-512's tiling, to test it on any machine" OFF)
+option(ANYCONV_PYTHON "Build the extension anyconv._native" ON)
+option(ANYCONV_NATIVE_TESTS "Build the kernel tests, which need no Python" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "anyconv's kernels use GNU vector types, so they need GCC or Clang.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Link-time optimisation could move an AVX instruction into code that runs on any processor.
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+
+include_directories(csrc)
+# Kernels say where they fuse a multiplication and an addition; nothing else is fused behind their back.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno $<$<BOOL:${ANYCONV_WERROR}>:-Werror>)
+
+find_package(Threads REQUIRED)
+add_library(anyconv_core STATIC
+  csrc/runtime/machine.cpp
+  csrc/runtime/program.cpp
+  csrc/runtime/scratch.cpp
+  csrc/runtime/segment.cpp
+  csrc/runtime/step.cpp
+  csrc/runtime/threads.cpp
+  csrc/tinycnn/conv.cpp
+  csrc/tinycnn/map.cpp
+  csrc/tinycnn/matmul.cpp
+  csrc/tinycnn/pool.cpp
+  csrc/tinycnn/uniform.cpp
+  csrc/avx/blocked_product.cpp
+  csrc/avx/copy.cpp
+  csrc/avx/depthwise.cpp
+  csrc/avx/direct.cpp
+  csrc/avx/dot.cpp
+  csrc/avx/epilogue.cpp
+  csrc/avx/interpreter.cpp
+  csrc/avx/map.cpp
+  csrc/avx/matmul.cpp
+  csrc/avx/pool.cpp
+  csrc/avx/weight_grad.cpp
+  csrc/nnpack/weight_grad.cpp
+  csrc/nnpack/winograd.cpp
+)
+target_link_libraries(anyconv_core PUBLIC Threads::Threads)
+
+# Compiles the micro-kernels once more, in the namespace `name`, for the vector type `vector` of csrc/simd/vec.h.
+function(add_instruction_set name vector)
+  add_library(anyconv_${name} OBJECT
+    csrc/avx/kernels/depthwise.cpp
+    csrc/avx/kernels/elementwise.cpp
+    csrc/avx/kernels/gemm.cpp
+    csrc/avx/kernels/pool.cpp
+    csrc/nnpack/kernels/transforms.cpp
+    csrc/simd/table.cpp
+  )
+  target_compile_definitions(anyconv_${name} PRIVATE ANYCONV_ISA=${name} ANYCONV_VECTOR_${vector})
+  target_compile_options(anyconv_${name} PRIVATE ${ARGN})
+  target_sources(anyconv_core PRIVATE $<TARGET_OBJECTS:anyconv_${name}>)
+  string(TOUPPER ${name} upper_name)
+  set_property(SOURCE csrc/runtime/machine.cpp APPEND PROPERTY COMPILE_DEFINITIONS ANYCONV_HAS_${upper_name})
+endfunction()
+
+add_instruction_set(generic GENERIC)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_instruction_set(avx2 AVX2 -mavx2 -mfma -mtune=haswell)
+  add_instruction_set(avx512 AVX512 -mavx512f -mfma -mtune=skylake-avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+  add_instruction_set(neon NEON)
+endif()
+if(ANYCONV_WIDE_GENERIC)
+  add_instruction_set(generic16 WIDE -O1 -Wno-psabi)
+endif()
+
+if(ANYCONV_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m pybind11 --cmakedir
+                  OUTPUT_VARIABLE pybind11_hint OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_package(pybind11 CONFIG REQUIRED HINTS "${pybind11_hint}")
+  pybind11_add_module(_native NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/segment.cpp csrc/bindings/steps.cpp)
+  # Parsing pybind11 once and optimising it lightly halves the time of a build.
+  set_target_properties(_native PROPERTIES UNITY_BUILD ON)
+  target_compile_options(_native PRIVATE -O1)
+  target_link_libraries(_native PRIVATE anyconv_core)
+  install(TARGETS _native LIBRARY DESTINATION anyconv)
+endif()
+
+if(ANYCONV_NATIVE_TESTS)
+  add_subdirectory(tests/native)
+endif()

@@ -1,0 +1,44 @@
+// AVX: portable drivers that block, pack and thread work for the register-tiled kernels in kernels/.
+//
+// Images have contiguous channels and any other strides. An input gradient needs no driver of its own: it is a few
+// forward convolutions, with strided views of the weights and of the output.
+#pragma once
+
+#include "avx/epilogue.h"
+#include "runtime/product.h"
+#include "runtime/program.h"
+#include "runtime/step.h"
+#include "runtime/window.h"
+
+namespace anyconv::avx {
+
+// Any convolution. A window with no taps has no weights, and gives the epilogue of zero.
+Index direct_weights_size(const Target&, Index out_channels, Index depth, Index groups);
+StepPtr pack_direct_weights(const Target&, const View& grouped_weights, const View& packed);
+StepPtr direct_conv(const Target&, const Sliding&, const std::optional<View>& packed, const Epilogue&);
+StepPtr direct_weight_grad(const Target&, const Sliding&, const View& weight_grad);
+
+// Requires the dense (output channel, input channel, row, column) layout in which all weight gradients are written.
+Image checked_weight_grad(const Sliding&, const View& weight_grad);
+
+// A 1x1 convolution of very few pixels, which reads the weights once, as they lie.
+StepPtr dot_conv(const Target&, const Sliding&, const View& weights, const Epilogue&);
+
+Index depthwise_weights_size(const Target&, Index channels, Index taps);
+StepPtr pack_depthwise_weights(const Target&, const View& weights, const View& packed);
+StepPtr depthwise_conv(const Target&, const Sliding&, const std::optional<View>& packed, const Epilogue&);
+StepPtr depthwise_weight_grad(const Target&, const Sliding&, const View& weight_grad);
+
+StepPtr max_pool(const Target&, const Sliding&);
+StepPtr max_pool_grad(const Target&, const Sliding&, const View& x_grad);
+StepPtr average_pool(const Target&, const Sliding&, bool count_pads);
+StepPtr average_pool_grad(const Target&, const Sliding&, bool count_pads);
+
+// The output's rows must be contiguous.
+StepPtr matmul(const Target&, const Product&);
+
+// These two are fastest where the last loop is contiguous; a copy's source may be so in the last but one instead.
+StepPtr map(const Target&, const Map&);
+StepPtr copy(const Target&, const View& from, const View& to);
+
+}  // namespace anyconv::avx

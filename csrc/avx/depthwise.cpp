@@ -1,0 +1,185 @@
+// Depthwise convolution over bands of output rows.
+//
+// A band's inputs, padding included, are listed in a table of pointers, so the kernels have no case for the borders.
+// Weights are packed as [tap][channel].
+#include "avx/avx.h"
+#include "runtime/simple_step.h"
+
+namespace anyconv::avx {
+namespace {
+
+// Cuts the output into bands and tasks, and lists each band's inputs.
+class Bands {
+ public:
+  Bands(const Target& target, const Sliding& conv, Step& step)
+      : x_(channels_last(conv.x)), y_(channels_last(conv.y)), window_(conv.window), zeros_(x_.channels) {
+    conv.require_channelwise();
+    step.reads(conv.x);
+    tap_stride_ = round_up(x_.channels, target.kernels.lanes);
+    span_ = window_.columns.span(y_.width);
+    const double cycles = static_cast<double>(y_.pixels()) * tap_stride_ * (window_.taps() + 4) / target.kernels.lanes;
+    tasks_ = target.tasks_for(cycles, y_.batch * y_.height);
+    table_ = step.task_scratch.reserve<const float*>(window_.rows.span(std::min(most_rows, y_.height)) * span_);
+  }
+
+  Index tasks() const { return tasks_; }
+  Index tap_stride() const { return tap_stride_; }
+
+  // Calls body(first pixel, inputs) for each output row of one task.
+  template <class Body>
+  void for_each_row(const Context& context, Index task, char* scratch, Body body) const {
+    const float** table = table_.in(scratch);
+    const Range rows = Range{0, y_.batch * y_.height}.part(task, tasks_);
+    for (Index done = rows.begin; done < rows.end;) {
+      const Index sample = done / y_.height, top = done % y_.height;
+      const Index count = std::min({most_rows, y_.height - top, rows.end - done});
+      list_inputs(context.data(x_.address), sample, top, count, table);
+      for (Index row = 0; row < count; ++row) {
+        body(Pixel{sample, top + row, 0},
+             DepthwiseRow{table + row * window_.rows.stride * span_, window_.rows.dilation * span_,
+                          window_.columns.stride, window_.columns.dilation, window_.rows.kernel, window_.columns.kernel,
+                          y_.width, x_.channels, tap_stride_});
+      }
+      done += count;
+    }
+  }
+
+ private:
+  static constexpr Index most_rows = 16;
+
+  void list_inputs(const float* x, Index sample, Index top, Index count, const float** table) const {
+    const Index pad = window_.columns.pad_begin, stride = x_.pixel_stride;
+    for (Index i = 0; i < window_.rows.span(count); ++i, table += span_) {
+      const Index row = window_.rows.source(top, 0) + i;
+      const Index begin = std::clamp<Index>(pad, 0, span_);
+      const Index end = row >= 0 && row < x_.height ? std::clamp(pad + x_.width, begin, span_) : begin;
+      const Index start = x_.offset({sample, row, -pad});
+      std::fill(table, table + begin, zeros_.data());
+      for (Index j = begin; j < end; ++j) table[j] = x + (start + j * stride);
+      std::fill(table + end, table + span_, zeros_.data());
+    }
+  }
+
+  Image x_, y_;
+  Window window_;
+  std::vector<float> zeros_;
+  Index tap_stride_, span_, tasks_;
+  Region<const float*> table_;
+};
+
+class DepthwiseConv final : public Step {
+ public:
+  DepthwiseConv(const Target& target, const Sliding& conv, const std::optional<View>& packed, const Epilogue& epilogue)
+      : kernels_(target.kernels.depthwise), bands_(target, conv, *this), output_(target, conv.y, epilogue, *this) {
+    require(packed.has_value() == (conv.window.taps() > 0), "a convolution has weights exactly if it has taps");
+    if (packed) {
+      weights_ = checked_vector(*packed, conv.window.taps() * bands_.tap_stride());
+      reads(*packed);
+    }
+    outputs_ = task_scratch.reserve<float*>(output_.image.width);
+    addends_ = task_scratch.reserve<const float*>(output_.image.width);
+  }
+
+  void run(const Context& context) const override {
+    const Image& y = output_.image;
+    const float* weights = weights_ ? context.data(*weights_) : nullptr;
+    context.team.for_each(bands_.tasks(), [&](Index task, char* scratch) {
+      bands_.for_each_row(context, task, scratch, [&](const Pixel& first, const DepthwiseRow& row) {
+        output_.locate(context, first, y.width, outputs_.in(scratch), addends_.in(scratch));
+        kernels_.forward(row, weights, outputs_.in(scratch), output_.finish(context, addends_.in(scratch)));
+        const Index number = (first.sample * y.height + first.row) * y.width;
+        output_.interpret(context, {number, number + y.width}, {0, y.channels}, scratch);
+      });
+    });
+  }
+
+ private:
+  const DepthwiseKernels& kernels_;
+  Bands bands_;
+  Output output_;
+  std::optional<Address> weights_;
+  Region<float*> outputs_;
+  Region<const float*> addends_;
+};
+
+// Rows are summed a few at a time before they join their task's total, which keeps long sums accurate.
+class DepthwiseWeightGrad final : public Step {
+ public:
+  DepthwiseWeightGrad(const Target& target, const Sliding& conv, const View& weight_grad)
+      : kernels_(target.kernels),
+        bands_(target, conv, *this),
+        y_(conv.y),
+        weights_(checked_weight_grad(conv, weight_grad)),
+        taps_(conv.window.taps()),
+        size_(taps_ * bands_.tap_stride()) {
+    reads(conv.y);
+    writes(weight_grad);
+    recent_ = task_scratch.reserve<float>(size_);
+    totals_ = shared_scratch.reserve<float>(bands_.tasks() * size_);
+  }
+
+  void run(const Context& context) const override {
+    constexpr Index pixels_per_flush = 1024;
+    const auto add = [&](const float* from, float* to) { kernels_.elementwise.accumulate(Op::add, from, to, size_); };
+    float* totals = totals_.in(context.team.shared_scratch());
+    context.team.for_each(bands_.tasks(), [&](Index task, char* scratch) {
+      float* recent = recent_.in(scratch);
+      float* total = totals + task * size_;
+      std::fill_n(recent, size_, 0.0f);
+      std::fill_n(total, size_, 0.0f);
+      Index pending = 0;
+      bands_.for_each_row(context, task, scratch, [&](const Pixel& first, const DepthwiseRow& row) {
+        kernels_.depthwise.add_weight_grad(row, context.data(y_.address) + y_.offset(first), y_.pixel_stride, recent);
+        if ((pending += y_.width) < pixels_per_flush) return;
+        add(recent, total);
+        std::fill_n(recent, size_, 0.0f);
+        pending = 0;
+      });
+      add(recent, total);
+    });
+    for (Index task = 1; task < bands_.tasks(); ++task) add(totals + task * size_, totals);
+    kernels_.elementwise.copy_block(totals, 1, bands_.tap_stride(), context.data(weights_.address), taps_, y_.channels,
+                                    taps_);
+  }
+
+ private:
+  const Kernels& kernels_;
+  Bands bands_;
+  Image y_, weights_;
+  Index taps_, size_;
+  Region<float> recent_, totals_;
+};
+
+}  // namespace
+
+Index depthwise_weights_size(const Target& target, Index channels, Index taps) {
+  return taps * round_up(channels, target.kernels.lanes);
+}
+
+StepPtr pack_depthwise_weights(const Target& target, const View& weights, const View& packed) {
+  const Image from(weights);
+  const Index stride = depthwise_weights_size(target, from.batch, 1);
+  const Address to = checked_vector(packed, from.height * from.width * stride);
+  return simple_step({weights}, packed, 1, [=](const Context& context, Index) {
+    const float* source = context.data(from.address);
+    float* out = context.data(to);
+    for (Index i = 0; i < from.height; ++i) {
+      for (Index j = 0; j < from.width; ++j) {
+        for (Index channel = 0; channel < stride; ++channel) {
+          *out++ = channel < from.batch ? source[from.offset({channel, i, j})] : 0;
+        }
+      }
+    }
+  });
+}
+
+StepPtr depthwise_conv(const Target& target, const Sliding& conv, const std::optional<View>& packed,
+                       const Epilogue& epilogue) {
+  return std::make_shared<DepthwiseConv>(target, conv, packed, epilogue);
+}
+
+StepPtr depthwise_weight_grad(const Target& target, const Sliding& conv, const View& weight_grad) {
+  return std::make_shared<DepthwiseWeightGrad>(target, conv, weight_grad);
+}
+
+}  // namespace anyconv::avx

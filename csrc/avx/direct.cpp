@@ -1,0 +1,220 @@
+// Direct convolution as a matrix product whose rows are found through a table of pointers, so nothing is unfolded.
+//
+// Weights are packed as [group][panel of output channels][tap][input channel][panel width]. A task takes a block of
+// pixels, whose inputs stay in L2, through a run of panels; the weights stream past in the order in which they lie, and
+// each product prefetches the next one's.
+#include "avx/avx.h"
+#include "runtime/simple_step.h"
+
+namespace anyconv::avx {
+namespace {
+
+// The panels of one group. The last may be narrower, but is still a whole number of vectors.
+struct Panels {
+  Index channels, depth, width, lanes;
+
+  Panels(const Target& target, Index channels, Index depth)
+      : channels(channels), depth(depth), width(target.kernels.gemm.panel_width), lanes(target.kernels.lanes) {}
+
+  Index count() const { return divide_up(channels, width); }
+  Range columns(Index panel) const { return Range{0, channels}.block(panel, width); }
+  Index stride(Index panel) const { return round_up(columns(panel).size(), lanes); }
+  Index offset(Index group, Index panel) const { return (group * round_up(channels, lanes) + panel * width) * depth; }
+};
+
+class DirectConv final : public Step {
+ public:
+  DirectConv(const Target& target, const Sliding& conv, const std::optional<View>& packed, const Epilogue& epilogue)
+      : kernels_(target.kernels.gemm),
+        x_(channels_last(conv.x)),
+        output_(target, conv.y, epilogue, *this),
+        window_(conv.window),
+        groups_(conv.groups),
+        panels_(target, output_.image.channels / groups_, x_.channels / groups_ * window_.taps()) {
+    reads(conv.x);
+    require(packed.has_value() == (window_.taps() > 0), "a convolution has weights exactly if it has taps");
+    if (packed) {
+      weights_ = checked_vector(*packed, panels_.offset(groups_, 0));
+      reads(*packed);
+    }
+    // With few channels, as in a stem, a whole kernel row of a dense image is one tap.
+    constexpr Index few_channels = 16;
+    joined_ = groups_ == 1 && x_.channels <= few_channels && x_.pixel_stride == x_.channels &&
+              window_.columns.dilation == 1 && window_.columns.kernel > 1;
+    taps_ = joined_ ? window_.rows.kernel : window_.taps();
+    depth_ = joined_ ? window_.columns.kernel * x_.channels : x_.channels / groups_;
+    zeros_.resize(std::max(depth_, x_.channels));
+    plan_tasks(target);
+
+    const Index block = divide_up(divide_up(output_.image.pixels(), tile_rows), pixel_blocks_) * tile_rows;
+    inputs_ = task_scratch.reserve<const float*>(taps_ * block);
+    outputs_ = task_scratch.reserve<float*>(block);
+    addends_ = task_scratch.reserve<const float*>(block);
+    borders_ = task_scratch.reserve<float>(joined_ ? taps_ * depth_ * block : 0);
+  }
+
+  void run(const Context& context) const override {
+    const Index pixels = output_.image.pixels();
+    context.team.for_each(slabs_ * pixel_blocks_ * runs_, [&](Index task, char* scratch) {
+      const Index slab = task / runs_ / pixel_blocks_;
+      const Range tiles = Range{0, divide_up(pixels, tile_rows)}.part(task / runs_ % pixel_blocks_, pixel_blocks_);
+      const Range panels = Range{0, groups_ * panels_.count()}.part(slab * runs_ + task % runs_, slabs_ * runs_);
+      compute(context, {tiles.begin * tile_rows, std::min(pixels, tiles.end * tile_rows)}, panels, scratch);
+    });
+  }
+
+ private:
+  // Tasks are ordered by slab of panels, block of pixels and run of panels, and threads take consecutive ones. So they
+  // divide the pixels among them, unless the weights are the larger operand; then each gets a slab of those.
+  void plan_tasks(const Target& target) {
+    const Index pixels = output_.image.pixels(), tiles = divide_up(pixels, tile_rows),
+                panels = groups_ * panels_.count();
+    const Index weight_bytes = panels_.offset(groups_, 0) * sizeof(float);
+    const Index fresh_taps =
+        std::clamp<Index>(window_.rows.stride * window_.columns.stride, 1, std::max<Index>(window_.taps(), 1));
+    const Index pixel_bytes = x_.channels / groups_ * fresh_taps * sizeof(float);
+    const Index most_tiles = weight_bytes <= target.cache_bytes / 4 ? 8 : 36;
+    pixel_blocks_ =
+        divide_up(tiles, std::clamp<Index>(target.cache_bytes / 2 / pixel_bytes / tile_rows, 9, most_tiles + 1));
+
+    const double cycles =
+        static_cast<double>(pixels) * output_.image.channels * (panels_.depth + 8) / (2 * panels_.lanes);
+    const Index wanted = target.tasks_for(cycles, tiles * panels);
+    if (weight_bytes > pixels * pixel_bytes * groups_) {
+      slabs_ = std::min({Index{target.threads}, panels, wanted});
+    } else {
+      pixel_blocks_ = std::max(pixel_blocks_, std::min(wanted, tiles / 4));
+    }
+    runs_ = std::clamp<Index>(divide_up(wanted, slabs_ * pixel_blocks_), 1, panels / slabs_);
+    pixel_blocks_ = std::max(pixel_blocks_, std::min(wanted / (slabs_ * runs_), tiles / 2));
+  }
+
+  // Fills table[tap][pixel] for some pixels of one row. Returns the rest of `borders`.
+  float* locate_inputs(const float* x, const Pixel& first, Index count, const float** table, Index table_stride,
+                       float* borders) const {
+    const Axis& columns = window_.columns;
+    const Index step = columns.stride * x_.pixel_stride, last_tap = joined_ ? columns.kernel - 1 : 0;
+    for (Index j = 0; j < (joined_ ? 1 : columns.kernel); ++j) {
+      const Range inside = columns.outputs_within(j, first.column + count, {0, x_.width - last_tap});
+      const Index begin = std::max<Index>(inside.begin - first.column, 0),
+                  end = std::max(begin, inside.end - first.column);
+      for (Index i = 0; i < window_.rows.kernel; ++i) {
+        const float** entries = table + (joined_ ? i : i * columns.kernel + j) * table_stride;
+        const Index row = window_.rows.source(first.row, i);
+        if (row < 0 || row >= x_.height) {
+          std::fill_n(entries, count, zeros_.data());
+          continue;
+        }
+        const Index start = x_.offset({first.sample, row, columns.source(first.column, j)});
+        for (Index p = begin; p < end; ++p) entries[p] = x + (start + p * step);
+        for (const Range& outside : {Range{0, begin}, Range{end, count}}) {
+          for (Index p = outside.begin; p < outside.end; ++p) {
+            entries[p] = joined_ ? borders : zeros_.data();
+            if (joined_) borders = copy_border(x, {first.sample, row, first.column + p}, borders);
+          }
+        }
+      }
+    }
+    return borders;
+  }
+
+  // A joined tap that is partly padding is spelled out. `at` has the input's row and the output's column.
+  float* copy_border(const float* x, const Pixel& at, float* to) const {
+    const Range taps = window_.columns.taps_within(at.column, {0, x_.width});
+    std::fill_n(to, depth_, 0.0f);
+    if (taps.size() > 0) {
+      const float* from = x + x_.offset({at.sample, at.row, window_.columns.source(at.column, taps.begin)});
+      std::copy_n(from, taps.size() * x_.channels, to + taps.begin * x_.channels);
+    }
+    return to + depth_;
+  }
+
+  void compute(const Context& context, Range pixels, Range panels, char* scratch) const {
+    const float** inputs = inputs_.in(scratch);
+    float** outputs = outputs_.in(scratch);
+    const float** addends = addends_.in(scratch);
+    float* borders = borders_.in(scratch);
+    output_.image.for_each_run(pixels, [&](const Pixel& first, Index done, Index count) {
+      borders = locate_inputs(context.data(x_.address), first, count, inputs + done, pixels.size(), borders);
+      output_.locate(context, first, count, outputs + done, addends + done);
+    });
+
+    PanelProduct product{};
+    product.a = inputs;
+    product.a_tap_stride = product.rows = pixels.size();
+    product.a_step = 1;
+    product.out = outputs;
+    product.taps = taps_;
+    product.depth = depth_;
+    product.finish = output_.finish(context, addends);
+    Range channels{output_.image.channels, 0};
+    for (Index number = panels.begin; number < panels.end; ++number) {
+      const Index group = number / panels_.count(), panel = number % panels_.count();
+      product.a_offset = group * depth_;
+      product.b = weights_ ? context.data(*weights_) + panels_.offset(group, panel) : nullptr;
+      product.b_step = panels_.stride(panel);
+      product.column = group * panels_.channels + panels_.columns(panel).begin;
+      product.columns = static_cast<int>(panels_.columns(panel).size());
+      product.upcoming_size = panels_.depth * product.b_step;
+      product.upcoming = product.b + product.upcoming_size;
+      kernels_.multiply_panel(product);
+      channels = {std::min(channels.begin, product.column), product.column + product.columns};
+    }
+    output_.interpret(context, pixels, channels, scratch);
+  }
+
+  const GemmKernels& kernels_;
+  Image x_;
+  Output output_;
+  Window window_;
+  Index groups_;
+  Panels panels_;
+  std::optional<Address> weights_;
+  bool joined_;
+  Index taps_, depth_;
+  Index slabs_ = 1, pixel_blocks_, runs_;
+  std::vector<float> zeros_;
+  Region<const float*> inputs_, addends_;
+  Region<float*> outputs_;
+  Region<float> borders_;
+};
+
+}  // namespace
+
+Index direct_weights_size(const Target& target, Index out_channels, Index depth, Index groups) {
+  require(groups > 0 && out_channels % groups == 0, "groups must divide the channels");
+  return Panels(target, out_channels / groups, depth).offset(groups, 0);
+}
+
+// Groups may lie apart in any way, as those of an input gradient do, so the weights have five axes: (group, output
+// channel, input channel, row, column).
+StepPtr pack_direct_weights(const Target& target, const View& weights, const View& packed) {
+  require(weights.type == Type::float32 && weights.shape.size() == 5, "weights to pack are float32 with five axes");
+  const std::vector<Index> shape = weights.shape, strides = weights.strides;
+  const Index channels = shape[2], taps = shape[3] * shape[4];
+  const Panels panels(target, shape[1], channels * taps);
+  const Address from = weights.address, to = checked_vector(packed, panels.offset(shape[0], 0));
+  const Index count = shape[0] * panels.count(), tasks = target.tasks_for(static_cast<double>(packed.size()), count);
+  const auto copy_block = target.kernels.elementwise.copy_block;
+  return simple_step({weights}, packed, tasks, [=](const Context& context, Index task) {
+    const Range numbers = Range{0, count}.part(task, tasks);
+    for (Index number = numbers.begin; number < numbers.end; ++number) {
+      const Index group = number / panels.count(), panel = number % panels.count(), stride = panels.stride(panel);
+      const Range columns = panels.columns(panel);
+      const float* source = context.data(from) + group * strides[0] + columns.begin * strides[1];
+      float* out = context.data(to) + panels.offset(group, panel);
+      if (columns.size() < stride) std::fill_n(out, panels.depth * stride, 0.0f);
+      for (Index tap = 0; tap < taps; ++tap) {
+        copy_block(source + tap / shape[4] * strides[3] + tap % shape[4] * strides[4], strides[2], strides[1],
+                   out + tap * channels * stride, stride, channels, columns.size());
+      }
+    }
+  });
+}
+
+StepPtr direct_conv(const Target& target, const Sliding& conv, const std::optional<View>& packed,
+                    const Epilogue& epilogue) {
+  return std::make_shared<DirectConv>(target, conv, packed, epilogue);
+}
+
+}  // namespace anyconv::avx

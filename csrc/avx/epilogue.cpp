@@ -1,0 +1,73 @@
+#include "avx/epilogue.h"
+
+namespace anyconv::avx {
+
+Output::Output(const Target& target, const View& view, const Epilogue& epilogue, Step& step)
+    : image(channels_last(view)), low_(epilogue.low), high_(epilogue.high) {
+  step.writes(view);
+  if (epilogue.bias) {
+    bias_ = checked_vector(*epilogue.bias, image.channels);
+    step.reads(*epilogue.bias);
+  }
+  if (epilogue.residual) {
+    require(epilogue.residual->shape == view.shape, "a residual has the shape of the output");
+    residual_ = channels_last(*epilogue.residual);
+    step.reads(*epilogue.residual);
+  }
+  if (!epilogue.program) return;
+
+  operands_.push_back(image);
+  for (const View& operand : epilogue.operands) {
+    require(operand.shape == view.shape, "an epilogue's operands have the shape of the output");
+    operands_.emplace_back(operand);
+    step.reads(operand);
+  }
+  std::vector<BlockLayout> layouts;
+  for (const Image& operand : operands_) {
+    layouts.push_back({Type::float32, operand.pixel_stride, operand.channel_stride});
+    evenly_spaced_ = evenly_spaced_ && operand.evenly_spaced();
+  }
+  epilogue.program->check(operands_.size());
+  require(epilogue.program->results.size() == 1, "an epilogue has one result");
+  interpreter_.emplace(target, *epilogue.program, layouts, image.pixels(), image.channels, step.task_scratch);
+}
+
+void Output::locate(const Context& context, const Pixel& first, Index count, float** pixels,
+                    const float** addends) const {
+  float* out = context.data(image.address) + image.offset(first);
+  for (Index i = 0, stride = image.pixel_stride; i < count; ++i) pixels[i] = out + i * stride;
+  if (!residual_) return;
+  const float* addend = context.data(residual_->address) + residual_->offset(first);
+  for (Index i = 0, stride = residual_->pixel_stride; i < count; ++i) addends[i] = addend + i * stride;
+}
+
+Finish Output::finish(const Context& context, const float* const* addends) const {
+  return {bias_ ? context.data(*bias_) : nullptr, residual_ ? addends : nullptr, low_, high_};
+}
+
+void Output::interpret(const Context& context, Range pixels, Range channels, char* scratch) const {
+  if (!interpreter_) return;
+  Interpreter::Frame frame(*interpreter_, scratch);
+  const BlockLayout layout{Type::float32, image.pixel_stride, 1};
+  for (Index channel = channels.begin; channel < channels.end; channel += interpreter_->block_columns()) {
+    const Index columns = std::min(interpreter_->block_columns(), channels.end - channel);
+    const Index block_rows = interpreter_->block_rows() * interpreter_->block_columns() / columns;
+    const auto run = [&](const Pixel& first, Index, Index count) {
+      for (Index done = 0; done < count; done += block_rows) {
+        const Index rows = std::min(block_rows, count - done);
+        const auto block_of = [&](const Image& operand) {
+          return context.data(operand.address) + operand.offset(first) + done * operand.pixel_stride +
+                 channel * operand.channel_stride;
+        };
+        for (std::size_t i = 0; i < operands_.size(); ++i)
+          frame.locate(i, reinterpret_cast<char*>(block_of(operands_[i])));
+        float* out = block_of(image);
+        frame.evaluate(rows, columns, layout.is_dense(rows, columns) ? out : nullptr);
+        frame.store(0, reinterpret_cast<char*>(out), layout);
+      }
+    };
+    evenly_spaced_ ? run(image.pixel(pixels.begin), 0, pixels.size()) : image.for_each_run(pixels, run);
+  }
+}
+
+}  // namespace anyconv::avx

@@ -1,0 +1,163 @@
+#include "avx/interpreter.h"
+
+#include <numeric>
+
+namespace anyconv::avx {
+namespace {
+
+template <class Body>
+void for_each_operand(const Instruction& instruction, Body body) {
+  const int operands[] = {instruction.a, instruction.b, instruction.c};
+  std::for_each(operands, operands + arity(instruction.op), body);
+}
+
+}  // namespace
+
+Interpreter::Interpreter(const Target& target, const Program& program, std::vector<BlockLayout> inputs, Index rows,
+                         Index columns, ScratchLayout& scratch)
+    : kernels_(target.kernels.elementwise),
+      lanes_(target.kernels.lanes),
+      inputs_(std::move(inputs)),
+      results_(program.results) {
+  std::vector<bool> steady;
+  for (const Instruction& instruction : program.code) {
+    bool same_in_all_rows = true;
+    if (instruction.op == Op::input) {
+      const BlockLayout& input = inputs_[instruction.a];
+      same_in_all_rows = rows > 1 ? input.row_stride == 0 : input.column_stride == 0;
+    }
+    for_each_operand(instruction, [&](int value) { same_in_all_rows = same_in_all_rows && steady[value]; });
+    steady.push_back(same_in_all_rows);
+    Stage& stage = same_in_all_rows ? steady_ : varying_;
+    (instruction.op == Op::input ? stage.loads : stage.code).push_back(instruction);
+  }
+  const Index registers = assign_registers(program, steady);
+
+  const Index block_size = registers <= 10 ? 512 : 256;
+  block_columns_ = std::min(columns, round_up(divide_up(columns, divide_up(columns, block_size)), 16));
+  block_rows_ = block_columns_ < columns ? 1 : std::min(rows, block_size / columns);
+  const Index whole_vectors = lanes_ / std::gcd(lanes_, block_columns_);
+  if (block_rows_ > whole_vectors && block_rows_ < rows) block_rows_ -= block_rows_ % whole_vectors;
+
+  register_size_ = spread_stride(block_rows_ * block_columns_);
+  registers_ = scratch.reserve<float>(registers * register_size_);
+  values_ = scratch.reserve<float*>(program.code.size());
+  sources_ = scratch.reserve<const char*>(inputs_.size());
+  steady_sources_ = scratch.reserve<const char*>(inputs_.size());
+}
+
+// Walks the instructions in the order in which they run, and reuses a register after its value's last reader. Results,
+// and steady values that varying code reads, keep theirs.
+Index Interpreter::assign_registers(const Program& program, const std::vector<bool>& steady) {
+  constexpr int forever = -1;
+  std::vector<int> last_reader(program.code.size(), forever);
+  std::vector<bool> kept(program.code.size());
+  for (int result : results_) kept[result] = true;
+  for (const Instruction& instruction : program.code) {
+    for_each_operand(instruction, [&](int value) {
+      last_reader[value] = instruction.result;
+      if (steady[value] && !steady[instruction.result]) kept[value] = true;
+    });
+  }
+
+  Index count = 0;
+  std::vector<Index> free;
+  register_of_.resize(program.code.size());
+  for (const auto* part : {&steady_.loads, &steady_.code, &varying_.loads, &varying_.code}) {
+    for (const Instruction& instruction : *part) {
+      for_each_operand(instruction, [&](int value) {
+        if (kept[value] || last_reader[value] != instruction.result) return;
+        free.push_back(register_of_[value]);
+        last_reader[value] = forever;
+      });
+      if (free.empty()) free.push_back(count++);
+      register_of_[instruction.result] = free.back();
+      free.pop_back();
+    }
+  }
+  return count;
+}
+
+double Interpreter::cycles_per_element() const {
+  return (2.0 * varying_.loads.size() + 1.5 * varying_.code.size() + 2.0 * results_.size()) / lanes_;
+}
+
+Interpreter::Frame::Frame(const Interpreter& interpreter, char* scratch)
+    : interpreter_(interpreter),
+      registers_(interpreter.registers_.in(scratch)),
+      values_(interpreter.values_.in(scratch)),
+      sources_(interpreter.sources_.in(scratch)),
+      steady_sources_(interpreter.steady_sources_.in(scratch)) {
+  for (std::size_t value = 0; value < interpreter.register_of_.size(); ++value) {
+    values_[value] = registers_ + interpreter.register_of_[value] * interpreter.register_size_;
+  }
+}
+
+void Interpreter::Frame::load(const Instruction& input) {
+  const BlockLayout& layout = interpreter_.inputs_[input.a];
+  const char* source = sources_[input.a];
+  float*& value = values_[input.result];
+  if (layout.is_dense(rows_, columns_) && (rows_ * columns_ & (interpreter_.lanes_ - 1)) == 0) {
+    value = reinterpret_cast<float*>(const_cast<char*>(source));  // no instruction writes an input's value
+    return;
+  }
+  value = registers_ + interpreter_.register_of_[input.result] * interpreter_.register_size_;
+  if (layout.type == Type::float32) {
+    interpreter_.kernels_.copy_block(reinterpret_cast<const float*>(source), layout.row_stride, layout.column_stride,
+                                     value, columns_, rows_, columns_);
+    return;
+  }
+  for (Index row = 0; row < rows_; ++row) {
+    for (Index column = 0; column < columns_; ++column) {
+      value[row * columns_ + column] =
+          read_as_float(source, layout.type, row * layout.row_stride + column * layout.column_stride);
+    }
+  }
+}
+
+void Interpreter::Frame::evaluate(Index rows, Index columns, float* destination) {
+  rows_ = rows;
+  columns_ = columns;
+  const Index size = rows * columns;
+  const auto run = [&](const Stage& stage) {
+    for (const Instruction& input : stage.loads) load(input);
+    interpreter_.kernels_.evaluate(stage.code.data(), stage.code.size(), values_, size);
+  };
+
+  const Stage& steady = interpreter_.steady_;
+  bool fresh = rows <= steady_rows_ && columns == steady_columns_;
+  for (const Instruction& input : steady.loads) fresh = fresh && steady_sources_[input.a] == sources_[input.a];
+  if (!fresh) {
+    run(steady);
+    steady_rows_ = rows;
+    steady_columns_ = columns;
+    for (const Instruction& input : steady.loads) steady_sources_[input.a] = sources_[input.a];
+  }
+
+  const Stage& varying = interpreter_.varying_;
+  const int first = interpreter_.results_.front();
+  if (!varying.code.empty() && varying.code.back().result == first) {
+    const bool direct = destination && (size & (interpreter_.lanes_ - 1)) == 0;
+    values_[first] = direct ? destination : registers_ + interpreter_.register_of_[first] * interpreter_.register_size_;
+  }
+  run(varying);
+}
+
+void Interpreter::Frame::store(std::size_t index, char* data, const BlockLayout& layout) const {
+  const float* values = result(index);
+  if (layout.is_dense(rows_, columns_)) {
+    float* to = reinterpret_cast<float*>(data);
+    if (values != to) interpreter_.kernels_.copy_block(values, 0, 1, to, 0, 1, rows_ * columns_);
+  } else if (layout.type == Type::float32 && layout.column_stride == 1) {
+    interpreter_.kernels_.copy_block(values, columns_, 1, reinterpret_cast<float*>(data), layout.row_stride, rows_,
+                                     columns_);
+  } else {
+    for (Index row = 0; row < rows_; ++row) {
+      for (Index column = 0; column < columns_; ++column) {
+        write_from_float(data, layout.type, row * layout.row_stride + column * layout.column_stride, *values++);
+      }
+    }
+  }
+}
+
+}  // namespace anyconv::avx

@@ -1,0 +1,76 @@
+// Runs an element-wise program over blocks of rows and columns that fit L1.
+//
+// Each value is a block, flattened row by row. Dense inputs are read where they lie. Values that are the same in every
+// row, such as all that BatchNorm derives from its per-channel operands, are computed once and kept while the columns
+// stay the same.
+#pragma once
+
+#include "runtime/program.h"
+#include "runtime/step.h"
+
+namespace anyconv::avx {
+
+// How an operand steps through a block, in elements.
+struct BlockLayout {
+  Type type;
+  Index row_stride, column_stride;
+
+  bool is_dense(Index rows, Index columns) const {
+    return type == Type::float32 && (columns == 1 || column_stride == 1) && (rows == 1 || row_stride == columns);
+  }
+};
+
+class Interpreter {
+ public:
+  // `rows` and `columns` are those of the whole space.
+  Interpreter(const Target& target, const Program& program, std::vector<BlockLayout> inputs, Index rows, Index columns,
+              ScratchLayout& scratch);
+
+  Index block_rows() const { return block_rows_; }
+  Index block_columns() const { return block_columns_; }
+  double cycles_per_element() const;
+
+  // One task's state.
+  class Frame {
+   public:
+    Frame(const Interpreter& interpreter, char* scratch);
+
+    // Says where an input's next block starts.
+    void locate(std::size_t input, const char* data) { sources_[input] = data; }
+    // With `destination`, a dense block that the first result is bound for, the last instruction may write it directly.
+    void evaluate(Index rows, Index columns, float* destination = nullptr);
+
+    const float* result(std::size_t index) const { return values_[interpreter_.results_[index]]; }
+    void store(std::size_t index, char* data, const BlockLayout& layout) const;
+
+   private:
+    void load(const Instruction& input);
+
+    const Interpreter& interpreter_;
+    float* registers_;
+    float** values_;
+    const char** sources_;
+    const char** steady_sources_;
+    Index rows_ = 0, columns_ = 0, steady_rows_ = 0, steady_columns_ = 0;
+  };
+
+ private:
+  struct Stage {
+    std::vector<Instruction> loads, code;
+  };
+
+  Index assign_registers(const Program& program, const std::vector<bool>& steady);
+
+  const ElementwiseKernels& kernels_;
+  Index lanes_;
+  std::vector<BlockLayout> inputs_;
+  std::vector<int> results_;
+  Stage steady_, varying_;
+  std::vector<Index> register_of_;  // per value
+  Index block_rows_, block_columns_, register_size_;
+  Region<float> registers_;
+  Region<float*> values_;
+  Region<const char*> sources_, steady_sources_;
+};
+
+}  // namespace anyconv::avx

@@ -1,0 +1,106 @@
+// The weight gradient of any convolution: for each group, [output channels x pixels] times [pixels x (tap, channel)].
+// The right operand is unfolded one block at a time, in cache.
+#include "avx/avx.h"
+#include "avx/blocked_product.h"
+
+namespace anyconv::avx {
+namespace {
+
+class WeightGrad final : public BlockedProduct {
+ public:
+  WeightGrad(const Target& target, const Sliding& conv, const View& weight_grad)
+      : BlockedProduct(target, {conv.groups, conv.y.shape[1] / conv.groups, conv.x.shape[1] / conv.groups,
+                                conv.window.taps(), Image(conv.y).pixels()}),
+        x_(channels_last(conv.x)),
+        y_(channels_last(conv.y)),
+        weights_(checked_weight_grad(conv, weight_grad)),
+        window_(conv.window),
+        filters_(y_.channels / conv.groups) {
+    reads(conv.x);
+    reads(conv.y);
+    writes(weight_grad);
+  }
+
+ private:
+  void stage_left(const Context& context, const Block& block, Range pixels, Matrix to) const override {
+    const float* grad = context.data(y_.address) + block.sample * filters_ + block.rows.begin;
+    y_.for_each_run(pixels, [&](const Pixel& first, Index done, Index count) {
+      kernels_.elementwise.copy_block(grad + y_.offset(first), y_.pixel_stride, 1, to.data + done * to.stride,
+                                      to.stride, count, block.rows.size());
+    });
+  }
+
+  void stage_right(const Context& context, const Block& block, Range pixels, Matrix to) const override {
+    const float* x = context.data(x_.address) + block.sample * weights_.channels + block.bundles.begin;
+    const Axis& columns = window_.columns;
+    const Index channels = block.bundles.size();
+    const bool joinable = channels == x_.pixel_stride && columns.dilation == 1;
+    y_.for_each_run(pixels, [&](const Pixel& first, Index done, Index count) {
+      for (Index i = 0; i < window_.rows.kernel; ++i) {
+        const Index row = window_.rows.source(first.row, i);
+        const Index width = row >= 0 && row < x_.height ? x_.width : 0;
+
+        // Unfolds `taps` neighbours from tap j on, for those `outputs` where they all lie inside, and returns these.
+        const auto copy_inside = [&](Index j, Index taps, Range outputs) {
+          Range inside = columns.outputs_within(j, outputs.end, {0, width - taps + 1});
+          inside = {std::max(inside.begin, outputs.begin), std::max(inside.end, outputs.begin)};
+          if (inside.size() == 0) return inside;
+          float* out = to.data + (done + inside.begin - first.column) * to.stride + (i * columns.kernel + j) * channels;
+          kernels_.elementwise.copy_block(x + x_.offset({first.sample, row, columns.source(inside.begin, j)}),
+                                          columns.stride * x_.pixel_stride, 1, out, to.stride, inside.size(),
+                                          taps * channels);
+          return inside;
+        };
+        const auto unfold_each_tap = [&](Range outputs) {
+          for (Index j = 0; j < columns.kernel && outputs.size() > 0; ++j) {
+            const Range inside = copy_inside(j, 1, outputs);
+            for (const Range& outside : {Range{outputs.begin, inside.begin}, Range{inside.end, outputs.end}}) {
+              for (Index p = outside.begin; p < outside.end; ++p) {
+                std::fill_n(to.data + (done + p - first.column) * to.stride + (i * columns.kernel + j) * channels,
+                            channels, 0.0f);
+              }
+            }
+          }
+        };
+
+        const Range outputs{first.column, first.column + count};
+        const Range joined = joinable ? copy_inside(0, columns.kernel, outputs) : Range{outputs.end, outputs.end};
+        unfold_each_tap({outputs.begin, joined.begin});
+        unfold_each_tap({joined.end, outputs.end});
+      }
+    });
+  }
+
+  void deliver(const Context& context, const Block& block, Matrix from) const override {
+    const Index taps = window_.taps(), channels = block.bundles.size(), filter_size = weights_.channels * taps;
+    float* out = context.data(weights_.address) + (block.sample * filters_ + block.rows.begin) * filter_size +
+                 block.bundles.begin * taps;
+    if (taps == 1)
+      return kernels_.elementwise.copy_block(from.data, from.stride, 1, out, filter_size, block.rows.size(), channels);
+    for (Index row = 0; row < block.rows.size(); ++row) {
+      kernels_.elementwise.copy_block(from.data + row * from.stride, 1, channels, out + row * filter_size, taps,
+                                      channels, taps);
+    }
+  }
+
+  Image x_, y_, weights_;
+  Window window_;
+  Index filters_;  // per group
+};
+
+}  // namespace
+
+Image checked_weight_grad(const Sliding& conv, const View& weight_grad) {
+  const Image image = conv.checked_weights(weight_grad);
+  Index stride = 1;
+  for (std::size_t axis = 4; axis-- > 0; stride *= weight_grad.shape[axis]) {
+    require(weight_grad.shape[axis] == 1 || weight_grad.strides[axis] == stride, "a weight gradient must be dense");
+  }
+  return image;
+}
+
+StepPtr direct_weight_grad(const Target& target, const Sliding& conv, const View& weight_grad) {
+  return std::make_shared<WeightGrad>(target, conv, weight_grad);
+}
+
+}  // namespace anyconv::avx

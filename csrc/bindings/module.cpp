@@ -1,0 +1,13 @@
+#include "bindings/bindings.h"
+#include "runtime/machine.h"
+
+PYBIND11_MODULE(_native, module) {
+  module.def("processor_name", anyconv::processor_name);
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const anyconv::Kernels* kernels : anyconv::available_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  anyconv::bind_steps(module);
+  anyconv::bind_segment(module);
+}

@@ -1,0 +1,130 @@
+// The records that describe work, and the functions that prepare steps from them.
+#include "avx/avx.h"
+#include "bindings/bindings.h"
+#include "nnpack/nnpack.h"
+#include "runtime/machine.h"
+#include "tinycnn/tinycnn.h"
+
+namespace anyconv {
+namespace {
+
+namespace py = pybind11;
+
+Target make_target(const std::string& instruction_set, int threads) {
+  require(threads > 0, "a target needs a thread");
+  for (const Kernels* kernels : available_kernels()) {
+    if (kernels->name == instruction_set) return {*kernels, threads, cache_bytes()};
+  }
+  throw std::invalid_argument("this machine cannot run the instruction set " + instruction_set);
+}
+
+Type type_of_size(Index bytes) {
+  require(bytes == 1 || bytes == 4 || bytes == 8, "elements have 1, 4 or 8 bytes");
+  return bytes == 4 ? Type::float32 : bytes == 8 ? Type::int64 : Type::boolean;
+}
+
+Op op_named(const std::string& name) {
+  static const char* const names[] = {"input",   "constant", "neg",   "abs",        "sqrt",  "exp",  "log", "tanh",
+                                      "sigmoid", "erf",      "floor", "add",        "sub",   "mul",  "div", "max",
+                                      "min",     "pow",      "less",  "less_equal", "equal", "where"};
+  static_assert(std::size(names) == static_cast<std::size_t>(Op::where) + 1);
+  const auto found = std::find(std::begin(names), std::end(names), name);
+  require(found != std::end(names), "a program has an unknown operation");
+  return static_cast<Op>(found - std::begin(names));
+}
+
+Program make_program(const std::vector<std::tuple<std::string, std::vector<int>, double>>& code,
+                     std::vector<int> results) {
+  Program program{{}, std::move(results)};
+  for (auto [name, operands, immediate] : code) {
+    const Op op = op_named(name);
+    require(static_cast<int>(operands.size()) == arity(op), "an instruction has the wrong number of operands");
+    operands.resize(3);
+    if (op == Op::input) operands[0] = immediate >= 0 && immediate < INT32_MAX ? static_cast<int>(immediate) : -1;
+    program.code.push_back({op, static_cast<int>(program.code.size()), operands[0], operands[1], operands[2],
+                            static_cast<float>(immediate)});
+  }
+  return program;
+}
+
+Map make_map(Program program, std::vector<View> inputs,
+             const std::vector<std::pair<View, std::optional<std::string>>>& outputs, std::vector<bool> reduced) {
+  Map map{std::move(program), std::move(inputs), {}, std::move(reduced)};
+  for (const auto& [view, reduction] : outputs) {
+    map.outputs.push_back({view, std::nullopt});
+    if (reduction) map.outputs.back().reduction = *reduction == "sum" ? Op::add : op_named(*reduction);
+  }
+  return map;
+}
+
+void bind_records(py::module_& module) {
+  py::class_<Target>(module, "Target")
+      .def(py::init(&make_target))
+      .def_readonly("threads", &Target::threads)
+      .def_readonly("cache_bytes", &Target::cache_bytes)
+      .def_property_readonly("lanes", [](const Target& target) { return target.kernels.lanes; })
+      .def_property_readonly("panel_width", [](const Target& target) { return target.kernels.gemm.panel_width; });
+  py::class_<View>(module, "View")
+      .def(py::init([](bool resident, Index slot, Index offset, Index element_bytes, std::vector<Index> shape,
+                       std::vector<Index> strides) {
+        require(shape.size() == strides.size(), "a view needs one stride for each axis");
+        require(std::all_of(shape.begin(), shape.end(), [](Index size) { return size > 0; }), "a view cannot be empty");
+        return View{{resident, slot, offset}, type_of_size(element_bytes), std::move(shape), std::move(strides)};
+      }));
+  using Pair = std::array<Index, 2>;
+  py::class_<Sliding>(module, "Sliding")
+      .def(py::init(
+          [](View x, View y, Pair kernel, Pair stride, Pair dilation, Pair pad_begin, Pair pad_end, Index groups) {
+            const auto axis = [&](int i) { return Axis{kernel[i], stride[i], dilation[i], pad_begin[i], pad_end[i]}; };
+            return Sliding(std::move(x), std::move(y), Window(axis(0), axis(1)), groups);
+          }));
+  py::class_<Product>(module, "Product").def(py::init<View, View, View>());
+  py::class_<Program>(module, "Program").def(py::init(&make_program));
+  py::class_<Map>(module, "Map").def(py::init(&make_map));
+  py::class_<avx::Epilogue>(module, "Epilogue")
+      .def(py::init<std::optional<View>, std::optional<View>, float, float, std::optional<Program>,
+                    std::vector<View>>());
+  py::class_<nnpack::Blocking>(module, "Blocking").def(py::init<Index, Index, bool>());
+  py::class_<Step, StepPtr>(module, "Step").doc() = "A kernel launch, prepared for one Target.";
+}
+
+}  // namespace
+
+void bind_steps(py::module_& module) {
+  bind_records(module);
+
+  module.def("tiny_conv", tinycnn::conv);
+  module.def("tiny_conv_input_grad", tinycnn::conv_input_grad);
+  module.def("tiny_conv_weight_grad", tinycnn::conv_weight_grad);
+  module.def("tiny_max_pool", tinycnn::max_pool);
+  module.def("tiny_max_pool_grad", tinycnn::max_pool_grad);
+  module.def("tiny_average_pool", tinycnn::average_pool);
+  module.def("tiny_average_pool_grad", tinycnn::average_pool_grad);
+  module.def("tiny_matmul", tinycnn::matmul);
+  module.def("tiny_map", tinycnn::map);
+  module.def("uniform", tinycnn::uniform);
+
+  module.def("direct_weights_size", avx::direct_weights_size);
+  module.def("pack_direct_weights", avx::pack_direct_weights);
+  module.def("direct_conv", avx::direct_conv);
+  module.def("direct_weight_grad", avx::direct_weight_grad);
+  module.def("dot_conv", avx::dot_conv);
+  module.def("depthwise_weights_size", avx::depthwise_weights_size);
+  module.def("pack_depthwise_weights", avx::pack_depthwise_weights);
+  module.def("depthwise_conv", avx::depthwise_conv);
+  module.def("depthwise_weight_grad", avx::depthwise_weight_grad);
+  module.def("max_pool", avx::max_pool);
+  module.def("max_pool_grad", avx::max_pool_grad);
+  module.def("average_pool", avx::average_pool);
+  module.def("average_pool_grad", avx::average_pool_grad);
+  module.def("matmul", avx::matmul);
+  module.def("map", avx::map);
+  module.def("copy", avx::copy);
+
+  module.def("winograd_weights_size", nnpack::winograd_weights_size);
+  module.def("transform_weights", nnpack::transform_weights);
+  module.def("winograd_conv", nnpack::winograd_conv);
+  module.def("winograd_weight_grad", nnpack::winograd_weight_grad);
+}
+
+}  // namespace anyconv

@@ -1,0 +1,251 @@
+// The forward pass, a block of tiles at a time, in three stages: transform the inputs, multiply, restore the outputs.
+//
+//   inputs    [position][tile][input channel]
+//   weights   [position][panel of output channels][input channel][panel width], read in exactly this order
+//   products  [position][tile][output channel]
+#include "nnpack/nnpack.h"
+#include "nnpack/tiling.h"
+
+namespace anyconv::nnpack {
+namespace {
+
+struct WeightLayout {
+  Index out_channels, in_channels, width, lanes, position_stride;
+
+  WeightLayout(const Target& target, Index out_channels, Index in_channels)
+      : out_channels(out_channels),
+        in_channels(in_channels),
+        width(target.kernels.gemm.panel_width),
+        lanes(target.kernels.lanes),
+        position_stride(spread_stride(round_up(out_channels, lanes) * in_channels)) {}
+
+  Index panels() const { return divide_up(out_channels, width); }
+  Range columns(Index panel) const { return Range{0, out_channels}.block(panel, width); }
+  Index row_stride(Index panel) const { return round_up(columns(panel).size(), lanes); }
+  Index offset(Index position, Index panel) const { return position * position_stride + panel * width * in_channels; }
+};
+
+class TransformWeights final : public Step {
+ public:
+  TransformWeights(const Target& target, const View& weights, Index tile, const View& transformed)
+      : kernels_(winograd_kernels(target, tile)),
+        copy_block_(target.kernels.elementwise.copy_block),
+        weights_(weights),
+        layout_(target, weights_.batch, weights_.channels),
+        to_(checked_vector(transformed, winograd_weights_size(target, weights_.batch, weights_.channels, tile))) {
+    require(weights_.height == 3 && weights_.width == 3, "Winograd needs a 3x3 kernel");
+    reads(weights);
+    writes(transformed);
+    staged_ = task_scratch.reserve<float>(9 * chunk * layout_.width);
+  }
+
+  // The weights of a few input channels are staged as [tap][input channel][panel width], which makes each tap one run.
+  void run(const Context& context) const override {
+    const Index chunks = divide_up(weights_.channels, chunk);
+    context.team.for_each(layout_.panels() * chunks, [&](Index task, char* scratch) {
+      const Index panel = task / chunks, stride = layout_.row_stride(panel);
+      const Range filters = layout_.columns(panel), channels = Range{0, weights_.channels}.block(task % chunks, chunk);
+      const float* from = context.data(weights_.address) + channels.begin * weights_.channel_stride;
+      const float* taps[9];
+      for (Index tap = 0; tap < 9; ++tap) {
+        float* staged = staged_.in(scratch) + tap * chunk * layout_.width;
+        if (filters.size() < stride) std::fill_n(staged, chunk * stride, 0.0f);
+        copy_block_(from + weights_.offset({filters.begin, tap / 3, tap % 3}), weights_.channel_stride,
+                    weights_.batch_stride, staged, stride, channels.size(), filters.size());
+        taps[tap] = staged;
+      }
+      float* to = context.data(to_) + layout_.offset(0, panel) + channels.begin * stride;
+      kernels_.transform_weights(taps, 0, channels.size() * stride, to, layout_.position_stride);
+    });
+  }
+
+ private:
+  static constexpr Index chunk = 24;
+
+  const WinogradKernels& kernels_;
+  decltype(ElementwiseKernels::copy_block) copy_block_;
+  Image weights_;
+  WeightLayout layout_;
+  Address to_;
+  Region<float> staged_;
+};
+
+class WinogradConv final : public Step {
+ public:
+  WinogradConv(const Target& target, const Sliding& conv, const View& weights, const avx::Epilogue& epilogue,
+               const Blocking& blocking)
+      : target_(target),
+        kernels_(winograd_kernels(target, blocking.tile)),
+        tiling_(conv, blocking.tile),
+        output_(target, conv.y, epilogue, *this),
+        layout_(target, tiling_.y.channels, tiling_.x.channels),
+        weights_(checked_vector(weights, layout_.offset(tiling_.positions, 0))),
+        shared_(blocking.shared) {
+    require(blocking.tiles > 0, "a block needs a tile");
+    reads(conv.x);
+    reads(weights);
+    blocks_ = divide_up(tiling_.count(), blocking.tiles);
+    if (!shared_) blocks_ = std::min(tiling_.count(), round_up(blocks_, target.threads));
+    const Index tiles = divide_up(tiling_.count(), blocks_);
+
+    ScratchLayout& scratch = shared_ ? shared_scratch : task_scratch;
+    const auto reserve = [&](Index channels) {
+      const Index tile_stride = round_up(channels, layout_.lanes), position_stride = spread_stride(tiles * tile_stride);
+      return Stage{scratch.reserve<float>(tiling_.positions * position_stride), tile_stride, position_stride};
+    };
+    inputs_ = reserve(tiling_.x.channels);
+    products_ = reserve(tiling_.y.channels);
+    input_table_ = task_scratch.reserve<const float*>(tiles);
+    product_table_ = task_scratch.reserve<float*>(tiles);
+    discarded_ = task_scratch.reserve<float>(tiling_.y.channels);
+  }
+
+  void run(const Context& context) const override {
+    const Range tiles{0, tiling_.count()};
+    if (shared_) {
+      for (Index block = 0; block < blocks_; ++block) run_shared(context, tiles.part(block, blocks_));
+      return;
+    }
+    context.team.for_each(blocks_, [&](Index number, char* scratch) {
+      const Block block{tiles.part(number, blocks_), inputs_.region.in(scratch), products_.region.in(scratch)};
+      const Range all{0, block.tiles.size()};
+      transform(context, block, all, {0, tiling_.x.channels});
+      multiply(context, block, {0, tiling_.positions * layout_.panels()}, scratch);
+      restore(context, block, all, {0, tiling_.y.channels}, scratch);
+    });
+  }
+
+ private:
+  struct Stage {
+    Region<float> region;
+    Index tile_stride, position_stride;
+  };
+
+  struct Block {
+    Range tiles;
+    float* inputs;
+    float* products;
+  };
+
+  void run_shared(const Context& context, Range tiles) const {
+    char* shared = context.team.shared_scratch();
+    const Block block{tiles, inputs_.region.in(shared), products_.region.in(shared)};
+
+    const TransformTasks in(target_, tiles.size(), tiling_.x.channels, tiling_.positions);
+    context.team.for_each(in.count(),
+                          [&](Index task, char*) { transform(context, block, in.tiles(task), in.channels(task)); });
+
+    const Index products = tiling_.positions * layout_.panels();
+    const Index tasks =
+        tiling_.positions * std::min(layout_.panels(), divide_up(4 * target_.threads, tiling_.positions));
+    context.team.for_each(tasks, [&](Index task, char* scratch) {
+      multiply(context, block, Range{0, products}.part(task, tasks), scratch);
+    });
+
+    const TransformTasks out(target_, tiles.size(), tiling_.y.channels, tiling_.positions);
+    context.team.for_each(out.count(), [&](Index task, char* scratch) {
+      restore(context, block, out.tiles(task), out.channels(task), scratch);
+    });
+  }
+
+  // Here and in `restore`, tiles are counted from the start of the block.
+  void transform(const Context& context, const Block& block, Range tiles, Range channels) const {
+    const float* pixels[max_positions];
+    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
+      tiling_.list_inputs(context.data(tiling_.x.address), tiling_.corner(block.tiles.begin + tile), pixels);
+      kernels_.transform_input(pixels, channels.begin, channels.size(),
+                               block.inputs + tile * inputs_.tile_stride + channels.begin, inputs_.position_stride);
+    }
+  }
+
+  // `numbers` count the pairs of position and panel.
+  void multiply(const Context& context, const Block& block, Range numbers, char* scratch) const {
+    const float** inputs = input_table_.in(scratch);
+    float** products = product_table_.in(scratch);
+    for (Index tile = 0; tile < block.tiles.size(); ++tile) {
+      inputs[tile] = block.inputs + tile * inputs_.tile_stride;
+      products[tile] = block.products + tile * products_.tile_stride;
+    }
+    PanelProduct product{};
+    product.a = inputs;
+    product.a_step = product.taps = 1;
+    product.out = products;
+    product.rows = block.tiles.size();
+    product.depth = layout_.in_channels;
+    product.finish = avx::no_finish;
+    const Index panels = layout_.panels();
+    Index position = numbers.begin / panels, panel = numbers.begin % panels;
+    for (Index number = numbers.begin; number < numbers.end; ++number) {
+      product.a_offset = position * inputs_.position_stride;
+      product.b = context.data(weights_) + layout_.offset(position, panel);
+      product.b_step = layout_.row_stride(panel);
+      product.column = position * products_.position_stride + panel * layout_.width;
+      product.columns = static_cast<int>(product.b_step);
+      product.upcoming_size = product.depth * product.b_step;
+      product.upcoming = product.b + product.upcoming_size;
+      target_.kernels.gemm.multiply_panel(product);
+      if (++panel == panels) panel = 0, ++position;
+    }
+  }
+
+  void restore(const Context& context, const Block& block, Range tiles, Range channels, char* scratch) const {
+    const Image& y = tiling_.y;
+    const Index side = tiling_.tile;
+    float* pixels[max_positions];
+    const float* addends[max_positions] = {};
+    const Finish finish = output_.finish(context, addends);
+    Index pending = 0;  // columns of this row of tiles that await the interpreter
+    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
+      const Pixel corner = tiling_.corner(block.tiles.begin + tile);
+      const Index rows = std::min(side, y.height - corner.row), columns = std::min(side, y.width - corner.column);
+      if (rows < side || columns < side) {
+        std::fill_n(pixels, side * side, discarded_.in(scratch));
+        std::fill_n(addends, side * side, tiling_.zeros.data());
+      }
+      for (Index i = 0; i < rows; ++i) {
+        output_.locate(context, {corner.sample, corner.row + i, corner.column}, columns, pixels + i * side,
+                       addends + i * side);
+      }
+      kernels_.restore_output(block.products + tile * products_.tile_stride + channels.begin, products_.position_stride,
+                              pixels, channels.begin, channels.size(), finish);
+
+      pending += columns;
+      if (corner.column + columns < y.width && tile + 1 < tiles.end) continue;
+      for (Index i = 0; i < rows; ++i) {
+        const Index end = (corner.sample * y.height + corner.row + i) * y.width + corner.column + columns;
+        output_.interpret(context, {end - pending, end}, channels, scratch);
+      }
+      pending = 0;
+    }
+  }
+
+  Target target_;
+  const WinogradKernels& kernels_;
+  Tiling tiling_;
+  avx::Output output_;
+  WeightLayout layout_;
+  Address weights_;
+  bool shared_;
+  Index blocks_;
+  Stage inputs_, products_;
+  Region<const float*> input_table_;
+  Region<float*> product_table_;
+  Region<float> discarded_;  // takes the outputs of a tile that lie outside the image
+};
+
+}  // namespace
+
+Index winograd_weights_size(const Target& target, Index out_channels, Index in_channels, Index tile) {
+  return WeightLayout(target, out_channels, in_channels).offset((tile + 2) * (tile + 2), 0);
+}
+
+StepPtr transform_weights(const Target& target, const View& weights, Index tile, const View& transformed) {
+  return std::make_shared<TransformWeights>(target, weights, tile, transformed);
+}
+
+StepPtr winograd_conv(const Target& target, const Sliding& conv, const View& transformed, const avx::Epilogue& epilogue,
+                      const Blocking& blocking) {
+  return std::make_shared<WinogradConv>(target, conv, transformed, epilogue, blocking);
+}
+
+}  // namespace anyconv::nnpack

@@ -1,0 +1,32 @@
+// The operands of a batched matrix product: out[batch, rows, columns] = a[batch, rows, depth] b[batch, depth, columns].
+#pragma once
+
+#include "runtime/step.h"
+
+namespace anyconv {
+
+struct Product {
+  View a, b, out;
+
+  Product(View left, View right, View result) : a(std::move(left)), b(std::move(right)), out(std::move(result)) {
+    for (const View* view : {&a, &b, &out}) {
+      require(view->type == Type::float32 && view->shape.size() == 3, "a matrix product takes float32 with three axes");
+    }
+    require(a.shape[0] == batch() && b.shape[0] == batch() && a.shape[1] == rows() && b.shape[1] == depth() &&
+                b.shape[2] == columns(),
+            "the shapes of a matrix product do not fit");
+  }
+
+  Index batch() const { return out.shape[0]; }
+  Index rows() const { return out.shape[1]; }
+  Index columns() const { return out.shape[2]; }
+  Index depth() const { return a.shape[2]; }
+
+  void declare(Step& step) const {
+    step.reads(a);
+    step.reads(b);
+    step.writes(out);
+  }
+};
+
+}  // namespace anyconv

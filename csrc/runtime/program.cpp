@@ -1,0 +1,38 @@
+#include "runtime/program.h"
+
+#include "runtime/step.h"
+
+namespace anyconv {
+
+void Program::check(std::size_t inputs) const {
+  const int count = static_cast<int>(code.size());
+  for (int i = 0; i < count; ++i) {
+    const Instruction& instruction = code[i];
+    require(instruction.result == i && instruction.op <= Op::where, "an instruction is malformed");
+    require(instruction.op != Op::input || static_cast<std::size_t>(instruction.a) < inputs,
+            "a program reads an input that it is not given");
+    const int operands[] = {instruction.a, instruction.b, instruction.c};
+    for (int j = 0; j < arity(instruction.op); ++j) {
+      require(operands[j] >= 0 && operands[j] < i, "an instruction reads a value that is not yet defined");
+    }
+  }
+  for (int result : results) require(result >= 0 && result < count, "a result names no instruction");
+}
+
+void Map::declare(Step& step) const {
+  program.check(inputs.size());
+  require(!outputs.empty() && outputs.size() == program.results.size(), "a map needs one output for each result");
+  require(shape().size() >= 2 && reduced.size() == shape().size(), "a map needs two loops or more");
+  for (const View& input : inputs) {
+    require(input.shape == shape(), "a map's operands differ in shape");
+    step.reads(input);
+  }
+  for (const auto& [view, reduction] : outputs) {
+    require(view.shape == shape(), "a map's operands differ in shape");
+    require(view.type == Type::float32 || (view.type == Type::boolean && !reduction), "a map cannot store this type");
+    require(!reduction || reduction == Op::add || reduction == Op::max, "a map reduces by sum or maximum");
+    step.writes(view);
+  }
+}
+
+}  // namespace anyconv

@@ -1,0 +1,48 @@
+#include "runtime/segment.h"
+
+#include <chrono>
+#include <map>
+#include <string>
+
+#include "runtime/machine.h"
+
+namespace anyconv {
+
+void Segment::Need::check(const void* data, Index size, bool is_writable) const {
+  const auto fail = [&](const std::string& fault) {
+    throw std::invalid_argument("the buffer in slot " + std::to_string(slot) + " " + fault);
+  };
+  if (size < bytes) fail("has " + std::to_string(size) + " bytes, but the steps need " + std::to_string(bytes));
+  if (reinterpret_cast<std::uintptr_t>(data) & (alignment - 1)) fail("is not aligned to its elements");
+  if (writable && !is_writable) fail("is read-only, but a step writes it");
+}
+
+Segment::Segment(std::vector<StepPtr> steps, int threads) : steps_(std::move(steps)), threads_(threads) {
+  require(threads > 0, "a segment needs a thread");
+  std::map<std::pair<bool, Index>, Need> needs;
+  for (const StepPtr& step : steps_) {
+    require(step != nullptr, "a segment's steps cannot be null");
+    task_bytes_ = std::max(task_bytes_, step->task_scratch.bytes());
+    shared_bytes_ = std::max(shared_bytes_, step->shared_scratch.bytes());
+    for (const Access& access : step->accesses()) {
+      Need& need = needs[{access.start.resident, access.start.slot}];
+      need = {access.start.slot, std::max(need.bytes, access.end), std::max(need.alignment, access.alignment),
+              need.writable || access.writes};
+    }
+  }
+  for (const auto& [key, need] : needs) (key.first ? resident_needs_ : transient_needs_).push_back(need);
+}
+
+void Segment::run(char* const* resident, char* const* transient, double* seconds) const {
+  using Clock = std::chrono::steady_clock;
+  const FlushDenormals flush;
+  Team team(threads_, task_bytes_, shared_bytes_);
+  const Context context{resident, transient, team};
+  for (const StepPtr& step : steps_) {
+    const Clock::time_point start = seconds ? Clock::now() : Clock::time_point{};
+    step->run(context);
+    if (seconds) *seconds++ = std::chrono::duration<double>(Clock::now() - start).count();
+  }
+}
+
+}  // namespace anyconv

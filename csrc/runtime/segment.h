@@ -1,0 +1,34 @@
+// Steps that run one after another in one call.
+#pragma once
+
+#include "runtime/step.h"
+
+namespace anyconv {
+
+class Segment {
+ public:
+  // What the steps ask of the buffer in one slot.
+  struct Need {
+    Index slot, bytes, alignment;
+    bool writable;
+
+    void check(const void* data, Index size, bool is_writable) const;
+  };
+
+  Segment(std::vector<StepPtr> steps, int threads);
+
+  // In order of their slots. The caller checks each buffer against its need before a run.
+  const std::vector<Need>& needs(bool resident) const { return resident ? resident_needs_ : transient_needs_; }
+  std::size_t size() const { return steps_.size(); }
+
+  // If `seconds` is given, it receives the time of each step.
+  void run(char* const* resident, char* const* transient, double* seconds = nullptr) const;
+
+ private:
+  std::vector<StepPtr> steps_;
+  std::vector<Need> resident_needs_, transient_needs_;
+  int threads_;
+  Index task_bytes_ = 0, shared_bytes_ = 0;
+};
+
+}  // namespace anyconv

@@ -1,0 +1,44 @@
+#include "runtime/step.h"
+
+#include "runtime/loops.h"
+
+namespace anyconv {
+
+Index Target::tasks_for(double cycles, Index most) const {
+  constexpr double least_cycles = 4000;
+  constexpr Index tasks_per_thread = 8;
+  if (threads == 1) return 1;
+  Index tasks = static_cast<Index>(std::min<double>(cycles / least_cycles, threads * tasks_per_thread));
+  tasks = std::max<Index>(1, std::min(tasks, most));
+  return tasks > threads && tasks < most ? tasks / threads * threads : tasks;
+}
+
+void Step::declare(const View& view, bool writes) {
+  require(view.shape.size() == view.strides.size(), "a view needs one stride for each axis");
+  require(view.shape.size() <= Odometer::max_loops, "a view has too many axes");
+  require(view.address.slot >= 0, "a slot cannot be negative");
+  const Index element = size_of(view.type);
+  Index first = view.address.offset, end = 0, size = 1;
+  bool overflow = __builtin_add_overflow(first, element, &end);
+  for (std::size_t axis = 0; axis < view.shape.size(); ++axis) {
+    require(view.shape[axis] > 0, "a view cannot be empty");
+    Index reach = 0;
+    overflow |= __builtin_mul_overflow(size, view.shape[axis], &size);
+    overflow |= __builtin_mul_overflow(view.shape[axis] - 1, view.strides[axis], &reach);
+    overflow |= __builtin_mul_overflow(reach, element, &reach);
+    Index& bound = reach < 0 ? first : end;
+    overflow |= __builtin_add_overflow(bound, reach, &bound);
+  }
+  require(!overflow && first >= 0, "a view reaches outside its buffer");
+  require(view.address.offset % element == 0, "a view is not aligned to its elements");
+  accesses_.push_back({{view.address.resident, view.address.slot, first}, end, element, writes});
+}
+
+Address checked_vector(const View& view, Index size) {
+  require(view.type == Type::float32 && view.shape == std::vector<Index>{size} && view.strides.size() == 1 &&
+              (size == 1 || view.strides[0] == 1),
+          "a bias or packed weights have the wrong size, type or stride");
+  return view.address;
+}
+
+}  // namespace anyconv

@@ -1,0 +1,92 @@
+// A step: one kernel launch, checked and planned once, and then run any number of times, by several threads at once.
+#pragma once
+
+#include <memory>
+
+#include "runtime/threads.h"
+#include "runtime/view.h"
+
+namespace anyconv {
+
+// What steps are planned for. Work is cut up by `threads` alone, so results do not depend on who is free to help.
+struct Target {
+  const Kernels& kernels;
+  int threads;
+  Index cache_bytes;  // of one core's L2
+
+  // How many tasks to cut some work into: several per thread, to even out their pace, but none so small that handing
+  // it over costs more than it saves.
+  Index tasks_for(double cycles, Index most) const;
+};
+
+struct Context {
+  char* const* resident;
+  char* const* transient;
+  Team& team;
+
+  template <class T = float>
+  T* data(const Address& address) const {
+    return reinterpret_cast<T*>((address.resident ? resident : transient)[address.slot] + address.offset);
+  }
+};
+
+// An array in a scratch buffer.
+template <class T>
+struct Region {
+  Index offset = 0;
+
+  T* in(char* scratch) const { return reinterpret_cast<T*>(scratch + offset); }
+};
+
+class ScratchLayout {
+ public:
+  template <class T>
+  Region<T> reserve(Index count) {
+    const Region<T> region{bytes_};
+    bytes_ += round_up(count * static_cast<Index>(sizeof(T)), cache_line);
+    return region;
+  }
+  Index bytes() const { return bytes_; }
+
+ private:
+  Index bytes_ = 0;
+};
+
+// A stride of at least `count` floats that is an odd number of cache lines, so that rows spread over all cache sets.
+constexpr Index spread_stride(Index count) {
+  constexpr Index line = cache_line / sizeof(float);
+  return (divide_up(count, line) | 1) * line;
+}
+
+// The bytes of a buffer that a step touches.
+struct Access {
+  Address start;
+  Index end, alignment;
+  bool writes;
+};
+
+class Step {
+ public:
+  virtual ~Step() = default;
+  virtual void run(const Context& context) const = 0;
+
+  // A step declares every view that it uses, so that buffers can be checked before it runs.
+  void reads(const View& view) { declare(view, false); }
+  void writes(const View& view) { declare(view, true); }
+  const std::vector<Access>& accesses() const { return accesses_; }
+
+  ScratchLayout task_scratch;    // each running task has its own
+  ScratchLayout shared_scratch;  // all tasks of one run see the same
+
+ private:
+  void declare(const View& view, bool writes);
+
+  std::vector<Access> accesses_;
+};
+
+using StepPtr = std::shared_ptr<Step>;
+
+// Requires a contiguous float32 vector of `size` elements.
+Address checked_vector(const View& view, Index size);
+
+}  // namespace anyconv

@@ -1,0 +1,68 @@
+// The process's one pool of threads, and the teams that borrow them.
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "simd/kernels.h"
+
+namespace anyconv {
+
+constexpr Index cache_line = 64;
+
+class Worker;
+
+// The calling thread, plus the workers that are free when it first has several tasks, for the length of one run.
+// Concurrent callers get disjoint teams, so they never wait for one another and never oversubscribe the pool.
+class Team {
+ public:
+  Team(int threads, Index task_bytes, Index shared_bytes);
+  ~Team();
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+
+  // Calls task(index, scratch) for each index below `count`, and returns when all are done. Tasks must not throw.
+  //
+  // Each member starts on its own consecutive share, so that from step to step a core finds its part of an image in its
+  // cache, and then helps the others.
+  template <class Task>
+  void for_each(Index count, const Task& task) {
+    if (count <= 1 || !recruit()) {
+      for (Index index = 0; index < count; ++index) task(index, task_scratch_);
+      return;
+    }
+    closure_ = &task;
+    call_ = [](const void* closure, Index index, char* scratch) {
+      (*static_cast<const Task*>(closure))(index, scratch);
+    };
+    distribute(count);
+  }
+
+  char* shared_scratch() const { return shared_scratch_; }
+
+ private:
+  friend class Worker;
+
+  struct alignas(cache_line) Share {
+    std::atomic<Index> next;
+    Index end;
+  };
+
+  bool recruit();
+  void distribute(Index count);
+  void work(Index member, char* scratch);
+
+  const int threads_;
+  const Index task_bytes_;
+  char* const task_scratch_;
+  char* const shared_scratch_;
+  bool recruited_ = false;
+  std::vector<Worker*> workers_;
+  std::vector<Share> shares_;
+
+  Index members_ = 0;
+  const void* closure_ = nullptr;
+  void (*call_)(const void*, Index, char*) = nullptr;
+};
+
+}  // namespace anyconv

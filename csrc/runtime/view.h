@@ -1,0 +1,107 @@
+// Where tensors lie. A view holds no pointer, so that one prepared step serves runs with different buffers.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <stdexcept>
+#include <vector>
+
+#include "simd/kernels.h"
+
+namespace anyconv {
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+constexpr Index divide_up(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
+constexpr Index round_up(Index value, Index multiple) { return divide_up(value, multiple) * multiple; }
+
+struct Range {
+  Index begin, end;
+
+  Index size() const { return end - begin; }
+  // One of `count` consecutive parts whose sizes differ by at most 1.
+  Range part(Index index, Index count) const {
+    const Index base = size() / count, larger = size() % count;
+    return {begin + index * base + std::min(index, larger), begin + (index + 1) * base + std::min(index + 1, larger)};
+  }
+  // One of the consecutive blocks of `length`, of which the last may be short.
+  Range block(Index index, Index length) const {
+    return {begin + index * length, std::min(end, begin + (index + 1) * length)};
+  }
+};
+
+enum class Type { float32, int64, boolean };
+
+constexpr Index size_of(Type type) { return type == Type::float32 ? 4 : type == Type::int64 ? 8 : 1; }
+
+// A run has two tables of buffers: the resident ones, which seldom change, and its own.
+struct Address {
+  bool resident;
+  Index slot;
+  Index offset;  // bytes
+};
+
+struct View {
+  Address address;
+  Type type;
+  std::vector<Index> shape, strides;  // in elements
+
+  Index size() const {
+    Index product = 1;
+    for (Index extent : shape) product *= extent;
+    return product;
+  }
+};
+
+struct Pixel {
+  Index sample, row, column;
+};
+
+// A float32 view of shape (batch, channels, height, width). Weights use it too, with output channels as the batch.
+struct Image {
+  Address address;
+  Index batch, channels, height, width;
+  Index batch_stride, channel_stride, row_stride, pixel_stride;
+
+  explicit Image(const View& view) : address(view.address) {
+    require(view.type == Type::float32 && view.shape.size() == 4 && view.strides.size() == 4,
+            "an image is float32 and has four axes");
+    batch = view.shape[0], channels = view.shape[1], height = view.shape[2], width = view.shape[3];
+    batch_stride = view.strides[0], channel_stride = channels == 1 ? 1 : view.strides[1];
+    row_stride = view.strides[2], pixel_stride = view.strides[3];
+    // The stride of an axis of size 1 is free, so choose the one that keeps the pixels evenly spaced.
+    if (width == 1) pixel_stride = height > 1 ? row_stride : batch > 1 ? batch_stride : 0;
+    if (height == 1) row_stride = width * pixel_stride;
+    if (batch == 1) batch_stride = height * row_stride;
+  }
+
+  Index pixels() const { return batch * height * width; }
+  bool evenly_spaced() const { return row_stride == width * pixel_stride && batch_stride == height * row_stride; }
+  bool contains(Index row, Index column) const { return row >= 0 && row < height && column >= 0 && column < width; }
+  Index offset(const Pixel& at) const {
+    return at.sample * batch_stride + at.row * row_stride + at.column * pixel_stride;
+  }
+  Pixel pixel(Index number) const { return {number / width / height, number / width % height, number % width}; }
+
+  // Calls body(first pixel, its position within `numbers`, count) for the pieces of `numbers` that lie in one row each.
+  template <class Body>
+  void for_each_run(Range numbers, Body body) const {
+    Pixel at = pixel(numbers.begin);
+    for (Index done = 0; done < numbers.size();) {
+      const Index count = std::min(width - at.column, numbers.size() - done);
+      body(at, done, count);
+      done += count;
+      at = at.row + 1 < height ? Pixel{at.sample, at.row + 1, 0} : Pixel{at.sample + 1, 0, 0};
+    }
+  }
+};
+
+inline Image channels_last(const View& view) {
+  const Image image(view);
+  require(image.channel_stride == 1, "the channels of this image must be contiguous");
+  return image;
+}
+
+}  // namespace anyconv

@@ -1,0 +1,147 @@
+// What an instruction set contributes: micro-kernels, and the tile sizes that go with them.
+//
+// Drivers are portable and reach the kernels through these tables. Both sides include this file, so it holds plain
+// records and no code. Strides and offsets count floats. "Row tables" are arrays of pointers, one per pixel, which is
+// how kernels follow any stride and read padding from a row of zeros.
+#pragma once
+
+#include <cstdint>
+
+namespace anyconv {
+
+using Index = std::int64_t;
+
+// The part of an epilogue that kernels apply in registers: clamp(sum + bias + addend).
+struct Finish {
+  const float* bias;           // per channel, or null
+  const float* const* addend;  // a row table that parallels the output's, or null
+  float low, high;
+};
+
+// ---- Matrix products
+
+constexpr int tile_rows = 6;
+
+// out[row][column + j] = finish(sum over tap and k of a[tap * a_tap_stride + row][a_offset + k * a_step] * b[...][j]),
+// where each k of each tap takes the next row of b. Rows of b are readable up to a whole number of vectors.
+struct PanelProduct {
+  const float* const* a;
+  Index a_tap_stride, a_offset, a_step;
+  const float* b;
+  Index b_step;
+  float* const* out;
+  Index column;  // also applies to the bias and the addend
+  Index rows, taps, depth;
+  int columns;  // at most panel_width
+  Finish finish;
+  const float* upcoming;  // memory that the caller needs next, fetched in the shadow of this product
+  Index upcoming_size;
+};
+
+struct GemmKernels {
+  int panel_width;
+  void (*multiply_panel)(const PanelProduct&);
+  // out[j] = dot(a, b + j * b_stride) for j < count
+  void (*dot_rows)(const float* a, const float* b, Index b_stride, Index count, Index depth, float* out);
+};
+
+// ---- Depthwise convolution
+
+// The inputs of one output row: tap (i, j) of pixel x reads table[i * row_step + x * stride + j * dilation].
+struct DepthwiseRow {
+  const float* const* table;
+  Index row_step, stride, dilation;
+  Index kernel_height, kernel_width;
+  Index width, channels;
+  Index tap_stride;  // of the weights or their gradient: the channels, rounded up to whole vectors
+};
+
+struct DepthwiseKernels {
+  void (*forward)(const DepthwiseRow&, const float* weights, float* const* out, const Finish&);
+  void (*add_weight_grad)(const DepthwiseRow&, const float* out_grad, Index pixel_stride, float* weight_grad);
+};
+
+// ---- Pooling
+
+// The part of one pooling window that lies inside the image.
+struct Patch {
+  float* first;
+  Index rows, row_step, columns, column_step;
+};
+
+struct PoolKernels {
+  void (*max)(const Patch&, Index channels, float* out);
+  void (*average)(const Patch&, Index channels, float divisor, float* out);
+  void (*add_max_grad)(const Patch& x, const Patch& x_grad, Index channels, const float* out_grad);
+  void (*add_average_grad)(const Patch& x_grad, Index channels, float divisor, const float* out_grad);
+};
+
+// ---- Element-wise work
+
+enum class Op : std::uint8_t {
+  input,
+  constant,
+  neg,
+  abs,
+  sqrt,
+  exp,
+  log,
+  tanh,
+  sigmoid,
+  erf,
+  floor,
+  add,
+  sub,
+  mul,
+  div,
+  max,
+  min,
+  pow,
+  less,
+  less_equal,
+  equal,
+  where,
+};
+
+// values[result] = op(values[a], values[b], values[c]). For Op::input, `a` is the number of the input.
+struct Instruction {
+  Op op;
+  int result, a, b, c;
+  float constant;
+};
+
+struct ElementwiseKernels {
+  // Runs instructions over blocks of `size` floats, rounded up to whole vectors.
+  void (*evaluate)(const Instruction* code, Index count, float* const* values, Index size);
+  // `op` is Op::add or Op::max. These two touch exactly `size` floats.
+  void (*accumulate)(Op op, const float* from, float* totals, Index size);
+  float (*fold)(Op op, const float* from, Index size);
+  // Bit-exact; the source may be broadcast or transposed, and the target's rows are contiguous.
+  void (*copy_block)(const float* from, Index from_row_stride, Index from_column_stride, float* to, Index to_row_stride,
+                     Index rows, Index columns);
+};
+
+// ---- Winograd F(m x m, 3 x 3)
+
+// A transformed tile has (m + 2)^2 positions, `stride` apart, each a run of channels padded to whole vectors.
+// Row tables list a tile's pixels in row-major order, and `first` is the first channel to take from them.
+struct WinogradKernels {
+  void (*transform_input)(const float* const* pixels, Index first, Index channels, float* to, Index stride);
+  void (*transform_output_grad)(const float* const* pixels, Index first, Index channels, float* to, Index stride);
+  void (*transform_weights)(const float* const* taps, Index first, Index channels, float* to, Index stride);
+  void (*restore_output)(const float* from, Index stride, float* const* pixels, Index first, Index channels,
+                         const Finish&);
+  void (*restore_weight_grad)(const float* from, Index stride, float* const* taps, Index channels);
+};
+
+struct Kernels {
+  const char* name;
+  int lanes;
+  const GemmKernels& gemm;
+  const DepthwiseKernels& depthwise;
+  const PoolKernels& pool;
+  const ElementwiseKernels& elementwise;
+  const WinogradKernels* winograd;  // for m = 2, 4 and 6
+};
+
+}  // namespace anyconv

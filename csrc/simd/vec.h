@@ -1,0 +1,98 @@
+// The vector type of the instruction set that this translation unit is compiled for.
+//
+// Vec is a GNU vector, so arithmetic, comparisons and ?: come from the compiler, and a port supplies only what they
+// cannot say. Everything here lives in a namespace named after the instruction set. Units that include this file must
+// call no inline function or template from outside that namespace: the linker could keep their copy for everyone.
+#pragma once
+
+#include <cstdint>
+
+#include "simd/kernels.h"
+
+#if defined(ANYCONV_VECTOR_AVX512)
+#include "simd/vec_avx512.h"
+#elif defined(ANYCONV_VECTOR_AVX2)
+#include "simd/vec_avx2.h"
+#elif defined(ANYCONV_VECTOR_NEON)
+#include "simd/vec_neon.h"
+#else
+#include "simd/vec_generic.h"
+#endif
+
+// Loops over an array of vectors must vanish for the array to live in registers. Builds that only check results keep
+// them, and compile several times faster.
+#if defined(ANYCONV_VECTOR_WIDE) || defined(__SANITIZE_ADDRESS__)
+#define ANYCONV_UNROLL
+#define ANYCONV_INLINE inline
+#else
+#define ANYCONV_UNROLL _Pragma("GCC unroll 32")
+#define ANYCONV_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace anyconv::ANYCONV_ISA {
+
+using IntVec = std::int32_t __attribute__((vector_size(sizeof(Vec))));
+using UnalignedVec = float __attribute__((vector_size(sizeof(Vec)), aligned(4), may_alias));
+
+constexpr float infinity = __builtin_inff();
+
+ANYCONV_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+ANYCONV_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+
+// The first `count` lanes if Partial, else all of them.
+template <bool Partial>
+ANYCONV_INLINE Vec load(const float* from, int count) {
+  return Partial ? load_first(from, count) : load(from);
+}
+
+template <bool Partial>
+ANYCONV_INLINE void store(float* to, Vec value, int count) {
+  Partial ? store_first(to, value, count) : store(to, value);
+}
+
+ANYCONV_INLINE IntVec bits(Vec value) { return reinterpret_cast<IntVec>(value); }
+ANYCONV_INLINE Vec from_bits(IntVec value) { return reinterpret_cast<Vec>(value); }
+ANYCONV_INLINE Vec abs(Vec value) { return from_bits(bits(value) & 0x7fffffff); }
+
+// A NaN in `value` stays; the bounds must be numbers.
+ANYCONV_INLINE Vec clamp(Vec value, Vec low, Vec high) { return at_most(at_least(value, low), high); }
+
+// NaN if either operand is: a true comparison is all ones, which is a NaN.
+ANYCONV_INLINE Vec max(Vec a, Vec b) { return from_bits(bits(at_least(a, b)) | (b != b)); }
+ANYCONV_INLINE Vec min(Vec a, Vec b) { return from_bits(bits(at_most(a, b)) | (b != b)); }
+
+ANYCONV_INLINE float sum_lanes(Vec value) {
+  float parts[lanes];
+  store(parts, value);
+  ANYCONV_UNROLL
+  for (int half = lanes / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
+  }
+  return parts[0];
+}
+
+ANYCONV_INLINE void transpose(Vec (&rows)[lanes]) {
+  ANYCONV_UNROLL
+  for (int round = 1; round < lanes; round *= 2) {
+    Vec mixed[lanes];
+    ANYCONV_UNROLL
+    for (int i = 0; i < lanes / 2; ++i) interleave(rows[i], rows[i + lanes / 2], mixed[2 * i], mixed[2 * i + 1]);
+    ANYCONV_UNROLL
+    for (int i = 0; i < lanes; ++i) rows[i] = mixed[i];
+  }
+}
+
+template <bool Value>
+struct Flag {
+  static constexpr bool value = Value;
+};
+
+// Calls body(first, partial, count) for each vector of [0, size); decltype(partial)::value marks a short last one.
+template <class Body>
+ANYCONV_INLINE void for_each_vector(Index size, Body body) {
+  Index first = 0;
+  for (; first + lanes <= size; first += lanes) body(first, Flag<false>{}, lanes);
+  if (first < size) body(first, Flag<true>{}, static_cast<int>(size - first));
+}
+
+}  // namespace anyconv::ANYCONV_ISA

@@ -1,0 +1,29 @@
+// TINYCNN: every primitive in plain portable loops, on views with any strides. The other backends are checked against
+// it.
+//
+// In a gradient's Sliding, x and y stand for their gradients where that is what the pass reads or writes.
+#pragma once
+
+#include <optional>
+
+#include "runtime/product.h"
+#include "runtime/program.h"
+#include "runtime/step.h"
+#include "runtime/window.h"
+
+namespace anyconv::tinycnn {
+
+StepPtr conv(const Target&, const Sliding&, const View& weights, const std::optional<View>& bias);
+StepPtr conv_input_grad(const Target&, const Sliding&, const View& weights);
+StepPtr conv_weight_grad(const Target&, const Sliding&, const View& weight_grad);
+
+StepPtr max_pool(const Target&, const Sliding&);
+StepPtr max_pool_grad(const Target&, const Sliding&, const View& x_grad);
+StepPtr average_pool(const Target&, const Sliding&, bool count_pads);
+StepPtr average_pool_grad(const Target&, const Sliding&, bool count_pads);
+
+StepPtr matmul(const Target&, const Product&);
+StepPtr map(const Target&, const Map&);
+StepPtr uniform(const Target&, const View& seed, std::uint64_t stream, const View& out);
+
+}  // namespace anyconv::tinycnn

@@ -1,0 +1,122 @@
+"""AVX's convolutions: direct (1x1 included), depthwise, and dot products for a few pixels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ... import _native
+from ...graph import Node
+from ...ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
+from ...ops.window import Window
+from ..implementation import BackendType, Builder, Claim, Layout, Surroundings
+from ..view import View
+from .correlation import Algorithm, Geometry, correlation_claim, weight_grad_claim, without_axis
+from .epilogue import EpilogueForm, split_epilogue
+from .kernel import HostImplementation, Kernel, Linker
+from .machine import Machine
+
+MAX_DOT_PIXELS = 2  # with more, a register tile reuses each weight enough to win
+
+
+@dataclass(frozen=True)
+class Direct(Algorithm):
+    def packed_size(self, target: _native.Target, shape: Sequence[int]) -> int:
+        return _native.direct_weights_size(target, shape[0] * shape[1], math.prod(shape[2:]), shape[0])
+
+    def pack(self, linker: Linker, weights: View, packed: View) -> _native.Step:
+        return _native.pack_direct_weights(linker.target, linker.view(weights), linker.view(packed))
+
+    def convolve(
+        self, linker: Linker, conv: _native.Sliding, packed: View | None, epilogue: _native.Epilogue
+    ) -> _native.Step:
+        return _native.direct_conv(linker.target, conv, linker.optional(packed), epilogue)
+
+
+@dataclass(frozen=True)
+class Depthwise(Algorithm):
+    def packed_size(self, target: _native.Target, shape: Sequence[int]) -> int:
+        return _native.depthwise_weights_size(target, shape[0], shape[3] * shape[4])
+
+    def pack(self, linker: Linker, weights: View, packed: View) -> _native.Step:
+        return _native.pack_depthwise_weights(linker.target, linker.view(without_axis(weights, 1)), linker.view(packed))
+
+    def convolve(
+        self, linker: Linker, conv: _native.Sliding, packed: View | None, epilogue: _native.Epilogue
+    ) -> _native.Step:
+        return _native.depthwise_conv(linker.target, conv, linker.optional(packed), epilogue)
+
+
+def pointwise_window(image: View) -> Window:
+    size = image.shape[2], image.shape[3]
+    return Window(size, size, (1, 1))
+
+
+def prepare_dot(linker: Linker, form: EpilogueForm, x: View, weight: View, *views: View) -> _native.Step:
+    *operands, y = views
+    conv = linker.sliding(x, y, pointwise_window(x), 1)
+    return _native.dot_conv(linker.target, conv, linker.view(weight), form.link(linker, operands))
+
+
+def direct_seconds(machine: Machine, pixels: int, depth: int, columns: int, groups: int = 1) -> float:
+    """For each group, [pixels x depth] times packed [depth x columns]. The weights arrive while the kernel computes."""
+    weights = groups * depth * machine.whole_vectors(columns)
+    finishing = machine.cycles(pixels * groups * machine.whole_vectors(columns) / machine.lanes)
+    return max(machine.multiplying(max(pixels, 4) * weights), machine.streaming(weights)) + finishing
+
+
+class Conv2dAvxOp(HostImplementation):
+    backend = BackendType.AVX
+
+    def claims(self, node: Node, surroundings: Surroundings) -> list[Claim]:
+        shape = Geometry.of(node)
+        follower = None if node.op is CONV_WEIGHT_GRAD else surroundings.epilogue(node)
+        claims = [self._direct(node, shape, follower, surroundings.is_static(node.inputs[1]))]
+        if shape.groups == shape.in_channels == shape.out_channels and _has_modest_padding(shape.window):
+            claims.append(self._depthwise(node, shape, follower))
+        if node.op is CONV and shape.pixels <= MAX_DOT_PIXELS and shape.groups == 1 and _is_pointwise(shape.window):
+            claims.append(self._dot(node, shape, follower))
+        return claims
+
+    def _direct(self, node: Node, shape: Geometry, follower: Node | None, static: bool) -> Claim:
+        machine, taps = self.machine, shape.window.taps
+        inputs, outputs = shape.in_channels // shape.groups, shape.out_channels // shape.groups
+        name = "gemm" if taps == 1 else "direct"
+        if node.op is CONV_WEIGHT_GRAD:
+            columns = machine.whole_vectors(inputs * taps)
+            seconds = 1.15 * machine.multiplying(shape.pixels * shape.groups * max(outputs, 4) * columns)
+            return weight_grad_claim(name, seconds, node, _native.direct_weight_grad)
+        if node.op is CONV_INPUT_GRAD:
+            inputs, outputs = outputs, inputs
+        seconds = direct_seconds(machine, shape.pixels, taps * inputs, outputs, shape.groups)
+        packing = 0 if static else machine.cycles(2 * shape.weights)
+        return correlation_claim(name, seconds + packing, machine, Direct(), node, follower)
+
+    def _depthwise(self, node: Node, shape: Geometry, follower: Node | None) -> Claim:
+        machine = self.machine
+        seconds = 2 * machine.multiplying(shape.pixels * shape.window.taps * machine.whole_vectors(shape.groups))
+        if node.op is CONV_WEIGHT_GRAD:
+            return weight_grad_claim("depthwise", seconds, node, _native.depthwise_weight_grad)
+        return correlation_claim("depthwise", seconds, machine, Depthwise(), node, follower)
+
+    def _dot(self, node: Node, shape: Geometry, follower: Node | None) -> Claim:
+        def emit(builder: Builder) -> None:
+            source, weight, *bias = node.inputs
+            epilogue = split_epilogue(node, follower, 1, *bias)
+            reads = [builder.read(source, Layout.IMAGE), builder.read(weight, Layout.DENSE)]
+            vectors, images = epilogue.read(builder, Layout.IMAGE)
+            y = builder.write(epilogue.output, Layout.IMAGE)
+            builder.add(Kernel(prepare_dot, (epilogue.form,)), [*reads, *vectors, *images], [y])
+
+        return Claim("dot", 0.9 * self.machine.streaming(shape.weights), emit, follower)
+
+
+def _is_pointwise(window: Window) -> bool:
+    return window.taps == 1 and window.stride == (1, 1) and window.pad_begin == (0, 0) and window.input == window.output
+
+
+def _has_modest_padding(window: Window) -> bool:
+    """The depthwise kernel lists every pixel of the padded image, which is wasteful if that is mostly padding."""
+    axes = zip(window.input, window.pad_begin, window.pad_end, strict=True)
+    return all(begin + end <= 2 * size + 128 for size, begin, end in axes)

@@ -1,0 +1,216 @@
+"""What the SIMD algorithms share: each implements only a forward convolution, and a weight gradient.
+
+The input gradient of a convolution with stride s falls into s x s phases, by the position of a pixel modulo s. Each
+phase is a forward convolution with stride 1, of the output's gradient with the taps that reach that phase, reversed. So
+no zero is inserted or multiplied.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ... import _native
+from ...graph import Node
+from ...ops.primitives import CONV, CONV_INPUT_GRAD
+from ...ops.window import Window
+from ..implementation import Builder, Claim, Layout
+from ..view import View
+from .epilogue import EpilogueForm, split_epilogue
+from .kernel import Kernel, Linker
+from .machine import Machine
+
+
+class Geometry(NamedTuple):
+    """The sizes of a convolution's forward pass."""
+
+    batch: int
+    in_channels: int
+    out_channels: int
+    window: Window
+    groups: int
+
+    @classmethod
+    def of(cls, node: Node) -> Geometry:
+        first, second = node.inputs[:2]
+        x, y = {CONV: (first, node.output), CONV_INPUT_GRAD: (node.output, first)}.get(node.op, (first, second))
+        return cls(x.shape[0], x.shape[1], y.shape[1], node.attrs["window"], node.attrs["groups"])
+
+    @property
+    def pixels(self) -> int:
+        return self.batch * math.prod(self.window.output)
+
+    @property
+    def weights(self) -> int:
+        return self.out_channels * self.in_channels // self.groups * self.window.taps
+
+
+class Selection(NamedTuple):
+    """The weights that one forward convolution takes from a node's."""
+
+    groups: int
+    rows: range
+    columns: range
+    transposed: bool = False
+
+    def of(self, weight: View) -> View:
+        """As (group, output channel, input channel, row, column)."""
+        filters = weight.shape[0] // self.groups
+        grouped = weight._replace(
+            shape=(self.groups, filters, *weight.shape[1:]), strides=(filters * weight.strides[0], *weight.strides)
+        )
+        taken = grouped.sliced([*map(range, grouped.shape[:3]), self.rows, self.columns])
+        return taken.permuted((0, 2, 1, 3, 4)) if self.transposed else taken
+
+
+def without_axis(view: View, axis: int) -> View:
+    """Drops an axis of size 1."""
+    return view.permuted([other for other in range(len(view.shape)) if other != axis])
+
+
+@dataclass(frozen=True)
+class Algorithm(ABC):
+    """A forward convolution with its own packed form of the weights. It is part of a kernel's record."""
+
+    @abstractmethod
+    def packed_size(self, target: _native.Target, shape: Sequence[int]) -> int:
+        """Floats that weights of a Selection's `shape` take."""
+
+    @abstractmethod
+    def pack(self, linker: Linker, weights: View, packed: View) -> _native.Step: ...
+
+    @abstractmethod
+    def convolve(
+        self, linker: Linker, conv: _native.Sliding, packed: View | None, epilogue: _native.Epilogue
+    ) -> _native.Step: ...
+
+    def packing(self) -> Algorithm:
+        """This less whatever does not affect the packed weights, so that plans for other sizes can share them."""
+        return self
+
+    def add_packing(self, builder: Builder, machine: Machine, selection: Selection, weight: View) -> View:
+        packed = builder.scratch((self.packed_size(machine.target, selection.of(weight).shape),))
+        builder.add(
+            Kernel(_prepare_packing, (self.packing(), selection), machine.instruction_set), [weight], [packed], "pack"
+        )
+        return packed
+
+
+def _prepare_packing(
+    linker: Linker, algorithm: Algorithm, selection: Selection, weight: View, packed: View
+) -> _native.Step:
+    return algorithm.pack(linker, selection.of(weight), packed)
+
+
+def prepare_convolution(
+    linker: Linker, algorithm: Algorithm, window: Window, groups: int, form: EpilogueForm, x: View, *views: View
+) -> _native.Step:
+    """The views after x are the packed weights, unless the window has no taps; the epilogue's; and the output."""
+    *operands, y = views
+    packed = operands.pop(0) if window.taps else None
+    return algorithm.convolve(linker, linker.sliding(x, y, window, groups), packed, form.link(linker, operands))
+
+
+class Phase(NamedTuple):
+    """A forward convolution that computes some rows and columns of a node's output."""
+
+    window: Window
+    selection: Selection
+    rows: range
+    columns: range
+
+
+def phases(node: Node) -> Iterator[Phase]:
+    window: Window = node.attrs["window"]
+    groups: int = node.attrs["groups"]
+    if node.op is CONV:
+        yield Phase(
+            window,
+            Selection(groups, range(window.kernel[0]), range(window.kernel[1])),
+            range(window.output[0]),
+            range(window.output[1]),
+        )
+        return
+    for rows, columns in itertools.product(_axis_phases(window, 0), _axis_phases(window, 1)):
+        part = Window(
+            input=window.output,
+            output=(len(rows.positions), len(columns.positions)),
+            kernel=(len(rows.taps), len(columns.taps)),
+            dilation=(rows.dilation, columns.dilation),
+            pad_begin=(rows.pad, columns.pad),
+        )
+        yield Phase(
+            part, Selection(groups, rows.taps, columns.taps, transposed=True), rows.positions, columns.positions
+        )
+
+
+class _AxisPhase(NamedTuple):
+    positions: range
+    taps: range
+    dilation: int
+    pad: int
+
+
+def _axis_phases(window: Window, axis: int) -> Iterator[_AxisPhase]:
+    """Tap k carries output (position + pad - k * dilation) / stride to an input position, where that is whole."""
+    size, stride, dilation, pad = window.input[axis], window.stride[axis], window.dilation[axis], window.pad_begin[axis]
+    common = math.gcd(stride, dilation)
+    for first in range(min(stride, size)):
+        positions = range(first, size, stride)
+        last = next(
+            (k for k in reversed(range(window.kernel[axis])) if (first + pad - k * dilation) % stride == 0), None
+        )
+        if last is None:
+            yield _AxisPhase(positions, range(0), 1, 0)
+        else:
+            taps = range(last, -1, -stride // common)
+            yield _AxisPhase(positions, taps, dilation // common, (last * dilation - first - pad) // stride)
+
+
+def correlation_claim(
+    name: str, seconds: float, machine: Machine, algorithm: Algorithm, node: Node, follower: Node | None
+) -> Claim:
+    """A claim on a CONV or a CONV_INPUT_GRAD, and on the MAP `follower`."""
+
+    def emit(builder: Builder) -> None:
+        source, weight_edge, *bias = node.inputs
+        epilogue = split_epilogue(node, follower, 1, *bias)
+        x, weight = builder.read(source, Layout.IMAGE), builder.read(weight_edge)
+        vectors, images = epilogue.read(builder, Layout.IMAGE)
+        y = builder.write(epilogue.output, Layout.IMAGE)
+        for window, selection, rows, columns in phases(node):
+            packed = [algorithm.add_packing(builder, machine, selection, weight)] if window.taps else []
+            region = (range(y.shape[0]), range(y.shape[1]), rows, columns)
+            builder.add(
+                Kernel(prepare_convolution, (algorithm, window, selection.groups, epilogue.form)),
+                [x, *packed, *vectors, *(image.sliced(region) for image in images)],
+                [y.sliced(region)],
+            )
+
+    return Claim(name, seconds, emit, follower)
+
+
+def _prepare_weight_grad(
+    linker: Linker,
+    step: Callable[..., _native.Step],
+    window: Window,
+    groups: int,
+    options: tuple[int, ...],
+    x: View,
+    y: View,
+    weight: View,
+) -> _native.Step:
+    return step(linker.target, linker.sliding(x, y, window, groups), linker.view(weight), *options)
+
+
+def weight_grad_claim(name: str, seconds: float, node: Node, step: Callable[..., _native.Step], *options: int) -> Claim:
+    def emit(builder: Builder) -> None:
+        reads = [builder.read(edge, Layout.IMAGE) for edge in node.inputs]
+        kernel = Kernel(_prepare_weight_grad, (step, node.attrs["window"], node.attrs["groups"], options))
+        builder.add(kernel, reads, [builder.write(node.output, Layout.DENSE)])
+
+    return Claim(name, seconds, emit)

@@ -1,0 +1,86 @@
+"""The host's engine: its implementation lists, and segments that run in one native call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from ... import _native
+from ...errors import DeviceError
+from ...graph import HOST, Block
+from ...ops import primitives
+from ..engine import Address, Engine, Event, Segment, Step
+from ..implementation import BackendType
+from ..view import Buffer, View
+from .avx import Conv2dAvxOp
+from .elementwise import MapAvxOp, MapTinyOp, UniformTinyOp, prepare_copy
+from .kernel import Kernel, Linker
+from .machine import Machine, choose_instruction_set, choose_threads
+from .matmul import MatmulAvxOp, MatmulTinyOp
+from .nnpack import Conv2dNNPackOp
+from .pooling import PoolAvxOp, PoolTinyOp
+from .tinycnn import Conv2dTinyOp
+
+_CONVOLUTION = (Conv2dNNPackOp, Conv2dAvxOp, Conv2dTinyOp)
+_POOLING = (PoolAvxOp, PoolTinyOp)
+
+_IMPLEMENTATIONS = {
+    primitives.CONV: _CONVOLUTION,
+    primitives.CONV_INPUT_GRAD: _CONVOLUTION,
+    primitives.CONV_WEIGHT_GRAD: _CONVOLUTION,
+    primitives.MAX_POOL: _POOLING,
+    primitives.MAX_POOL_GRAD: _POOLING,
+    primitives.AVG_POOL: _POOLING,
+    primitives.AVG_POOL_GRAD: _POOLING,
+    primitives.MATMUL: (MatmulAvxOp, MatmulTinyOp),
+    primitives.MAP: (MapAvxOp, MapTinyOp),
+    primitives.UNIFORM: (UniformTinyOp,),
+}
+
+
+class HostSegment(Segment):
+    def __init__(self, native: _native.Segment) -> None:
+        self._native = native
+
+    def bind(self, resident: Sequence[Block]) -> _native.BoundSegment:
+        return self._native.bind(resident)
+
+    def run(self, bound: _native.BoundSegment, blocks: Sequence[Block], after: Sequence[Event]) -> None:
+        for event in after:
+            event.wait()
+        try:
+            bound.run(blocks)
+        except MemoryError:
+            raise DeviceError("The host cannot allocate the working memory of its kernels.") from None
+
+    def time(self, bound: _native.BoundSegment, blocks: Sequence[Block]) -> list[float]:
+        return bound.time(blocks)
+
+
+class HostEngine(Engine):
+    name = "cpu"
+    space = HOST
+    copy_backend = BackendType.AVX
+
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        self.machine = Machine(instruction_set, threads)
+        self.identity = f"{_native.processor_name()}, {instruction_set}, {threads} thread{'s' * (threads > 1)}"
+        self.implementations = {
+            primitive: [entry(self.machine) for entry in entries] for primitive, entries in _IMPLEMENTATIONS.items()
+        }
+
+    def copy(self, source: View, destination: View) -> Kernel:
+        return Kernel(prepare_copy)
+
+    def link(self, steps: Sequence[Step], addresses: Mapping[Buffer, Address]) -> HostSegment:
+        linker = Linker(self.machine.target, addresses)
+        prepared = [kernel.prepare(linker, *kernel.arguments, *reads, *writes) for kernel, reads, writes in steps]
+        return HostSegment(_native.Segment(prepared, self.machine.threads))
+
+
+_cached_engine = functools.cache(HostEngine)
+
+
+def host_engine(*, threads: int | None = None, isa: str | None = None) -> Engine:
+    """The engine for a number of threads and an instruction set. By default it uses all that the process may."""
+    return _cached_engine(choose_instruction_set(isa), choose_threads(threads))

@@ -1,0 +1,48 @@
+"""The record that a host claim emits, and what turns it into a native step once buffers have addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+from ... import _native
+from ...ops.primitives import Program
+from ...ops.window import Window
+from ..engine import Address
+from ..implementation import Implementation
+from ..view import Buffer, View
+from .machine import Machine
+
+
+class Kernel(NamedTuple):
+    """`prepare(linker, *arguments, *reads, *writes)` gives the native step."""
+
+    prepare: Callable[..., _native.Step]
+    arguments: tuple[Hashable, ...] = ()
+    packed_for: str = ""  # the instruction set, where the layout of what the step writes depends on it
+
+
+class Linker(NamedTuple):
+    target: _native.Target
+    addresses: Mapping[Buffer, Address]
+
+    def view(self, view: View) -> _native.View:
+        resident, slot, offset = self.addresses[view.buffer]
+        size = view.dtype.itemsize
+        return _native.View(resident, slot, offset + view.offset * size, size, view.shape, view.strides)
+
+    def optional(self, view: View | None) -> _native.View | None:
+        return None if view is None else self.view(view)
+
+    def sliding(self, x: View, y: View, window: Window, groups: int) -> _native.Sliding:
+        geometry = window.kernel, window.stride, window.dilation, window.pad_begin, window.pad_end
+        return _native.Sliding(self.view(x), self.view(y), *geometry, groups)
+
+
+def native_program(program: Program) -> _native.Program:
+    return _native.Program(program.instructions, [result.instruction for result in program.results])
+
+
+class HostImplementation(Implementation):
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine

@@ -1,0 +1,113 @@
+"""The processor as a session may use it: an instruction set, a number of threads, and rough speeds."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ... import _native
+from ...errors import DeviceError, ModelError
+
+MAX_THREADS = 1024
+
+# What each value of ANYCONV_MAX_ISA allows.
+_ALLOWED = {
+    "generic": {"generic"},
+    "avx2": {"generic", "avx2"},
+    "avx512": {"generic", "avx2", "avx512"},
+    "neon": {"generic", "neon"},
+}
+
+_CYCLES_PER_SECOND = 3e9
+_MEMORY_BYTES_PER_SECOND = 16e9  # for one core
+_CORES_THAT_FILL_MEMORY = 6
+
+
+class Machine:
+    """Estimates need only rank the claims on one node, so they assume a typical core."""
+
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        self.instruction_set = instruction_set
+        self.target = _native.Target(instruction_set, threads)
+        self.threads, self.lanes, self.cache_bytes = threads, self.target.lanes, self.target.cache_bytes
+
+    def whole_vectors(self, channels: int) -> int:
+        return -(-channels // self.lanes) * self.lanes
+
+    def cycles(self, count: float) -> float:
+        """Seconds for work that all threads share."""
+        return count / self.threads / _CYCLES_PER_SECOND
+
+    def multiplying(self, multiply_adds: float) -> float:
+        """Seconds in the matrix-product kernel."""
+        return self.cycles(multiply_adds / (2 * self.lanes))
+
+    def streaming(self, floats: float) -> float:
+        """Seconds to fetch from main memory."""
+        return 4 * floats / (_MEMORY_BYTES_PER_SECOND * min(self.threads, _CORES_THAT_FILL_MEMORY))
+
+
+def instruction_sets() -> list[str]:
+    """Those that were built and that this processor runs, the fastest last."""
+    return _native.instruction_sets()
+
+
+def choose_instruction_set(requested: str | None) -> str:
+    available = instruction_sets()
+    if requested is not None:
+        if requested not in available:
+            raise DeviceError(f'This machine cannot run "{requested}" kernels. It has {", ".join(available)}.')
+        return requested
+    limit = os.environ.get("ANYCONV_MAX_ISA", "")
+    if not limit:
+        return available[-1]
+    if limit.lower() not in _ALLOWED:
+        raise DeviceError(f'ANYCONV_MAX_ISA must be one of {", ".join(_ALLOWED)}, got "{limit}".')
+    return [name for name in available if name in _ALLOWED[limit.lower()]][-1]
+
+
+def choose_threads(requested: int | None) -> int:
+    expected = f"a whole number from 1 to {MAX_THREADS}"
+    if requested is not None:
+        if isinstance(requested, bool) or not hasattr(requested, "__index__") or not 1 <= requested <= MAX_THREADS:
+            raise ModelError(f"threads must be {expected}, got {requested!r}.")
+        return operator.index(requested)
+    setting = os.environ.get("ANYCONV_THREADS", "").strip()
+    if not setting:
+        return usable_cores()
+    if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
+        raise DeviceError(f'ANYCONV_THREADS must be {expected}, got "{setting}".')
+    return int(setting)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, within its cgroup's quota. A core's hardware threads count once."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cpus = root / "sys/devices/system/cpu"
+    cores = {_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
+    return min(len(cores), MAX_THREADS, *_quotas(root))
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """The limits, in cores, of the process's control group and its ancestors, in either version of cgroups."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            fields = [field for name in names for field in _read(folder / name).split()]
+            if len(fields) == 2 and fields[0].isdecimal():
+                yield math.ceil(int(fields[0]) / int(fields[1]))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

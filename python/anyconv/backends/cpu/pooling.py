@@ -1,0 +1,63 @@
+"""Max and average pooling and their gradients, on TINYCNN and on AVX."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import ClassVar
+
+from ... import _native
+from ...graph import Node, Primitive
+from ...ops.primitives import AVG_POOL, AVG_POOL_GRAD, MAX_POOL, MAX_POOL_GRAD
+from ...ops.window import Window
+from ..implementation import BackendType, Builder, Claim, Layout, Surroundings
+from ..view import View
+from .kernel import HostImplementation, Kernel, Linker
+
+_Factory = Callable[..., _native.Step]
+
+
+def _prepare(
+    linker: Linker, step: _Factory, op: Primitive, window: Window, options: tuple[bool, ...], *views: View
+) -> _native.Step:
+    x, y, *x_grad = reversed(views) if op is AVG_POOL_GRAD else views
+    return step(linker.target, linker.sliding(x, y, window, x.shape[1]), *map(linker.view, x_grad), *options)
+
+
+class _PoolOp(HostImplementation):
+    algorithm: ClassVar[str]
+    steps: ClassVar[Mapping[Primitive, _Factory]]
+    input_layout: ClassVar[Layout]
+    cycles_per_tap: ClassVar[float]
+
+    def claims(self, node: Node, surroundings: Surroundings) -> list[Claim]:
+        window: Window = node.attrs["window"]
+        options = (bool(node.attrs.get("count_pads")),) if node.op in (AVG_POOL, AVG_POOL_GRAD) else ()
+
+        def emit(builder: Builder) -> None:
+            reads = [builder.read(edge, self.input_layout) for edge in node.inputs]
+            kernel = Kernel(_prepare, (self.steps[node.op], node.op, window, options))
+            builder.add(kernel, reads, [builder.write(node.output, Layout.IMAGE)])
+
+        taps = math.prod((*node.output.shape[:2], *window.output)) * window.taps
+        return [Claim(self.algorithm, self.machine.cycles(taps * self.cycles_per_tap), emit)]
+
+
+class PoolTinyOp(_PoolOp):
+    backend, algorithm, input_layout, cycles_per_tap = BackendType.TINYCNN, "loops", Layout.ANY, 5
+    steps: ClassVar = {
+        MAX_POOL: _native.tiny_max_pool,
+        MAX_POOL_GRAD: _native.tiny_max_pool_grad,
+        AVG_POOL: _native.tiny_average_pool,
+        AVG_POOL_GRAD: _native.tiny_average_pool_grad,
+    }
+
+
+class PoolAvxOp(_PoolOp):
+    backend, algorithm, input_layout, cycles_per_tap = BackendType.AVX, "vector", Layout.IMAGE, 0.25
+    steps: ClassVar = {
+        MAX_POOL: _native.max_pool,
+        MAX_POOL_GRAD: _native.max_pool_grad,
+        AVG_POOL: _native.average_pool,
+        AVG_POOL_GRAD: _native.average_pool_grad,
+    }

@@ -1,0 +1,131 @@
+"""Runs one claim on arrays, without the compiler. Images lie amid NaN, which shows any stray read or write."""
+
+import numpy as np
+
+from anyconv.backends import Address, Layout, Refusal, Step, View
+from anyconv.backends.view import CHANNELS_LAST
+from anyconv.graph import FLOAT, HOST, Block, Edge, Tape
+from anyconv.ops.primitives import MAP, Instruction, Program, Result
+
+
+def record(primitive, *inputs, **attrs):
+    """A node that reads Edges, or new Edges for arrays."""
+    edges = [x if isinstance(x, Edge) else Edge(x.shape, x.dtype) for x in inputs]
+    with Tape().active() as tape:
+        primitive.apply(*edges, **attrs)
+    return tape.nodes[-1]
+
+
+def map_node(expressions, inputs, shape, reductions=None, axes=(), dtypes=None):
+    """A MAP from nested tuples such as ("add", 0, 1.5), in which an int is an input and a float a constant."""
+    code = {}
+
+    def number(term):
+        if isinstance(term, tuple):
+            instruction = Instruction(term[0], tuple(map(number, term[1:])))
+        else:
+            instruction = Instruction("input" if isinstance(term, int) else "constant", (), term)
+        return code.setdefault(instruction, len(code))
+
+    results = tuple(map(Result, map(number, expressions), reductions or [None] * len(expressions)))
+    program = Program(tuple(code), results, tuple(axes))
+    return record(MAP, *inputs, program=program, shape=tuple(shape), dtypes=dtypes or (FLOAT,) * len(results))
+
+
+def integers(rng, *shape):
+    """Small whole numbers, on which every order of summation is exact."""
+    return rng.integers(-3, 4, shape).astype(np.float32)
+
+
+class Surroundings:
+    def __init__(self, follower=None):
+        self.follower = follower
+
+    def epilogue(self, node):
+        return self.follower
+
+    def is_static(self, edge):
+        return True
+
+
+class Builder:
+    def __init__(self, arrays, gap=0):
+        self.arrays, self.gap = arrays, gap
+        self.memory, self.steps, self.written = {}, [], {}
+
+    def array(self, view):
+        strides = [stride * view.dtype.itemsize for stride in view.strides]
+        return np.ndarray(view.shape, view.dtype, self.memory[view.buffer], view.offset * view.dtype.itemsize, strides)
+
+    def scratch(self, shape, dtype=FLOAT, order=None):
+        view = View.new(HOST, shape, dtype, order)
+        self.memory[view.buffer] = np.full(view.size, np.nan if dtype == FLOAT else 1, dtype)
+        return view
+
+    def _place(self, edge, layout, order):
+        if layout is not Layout.IMAGE:
+            return self.scratch(edge.shape, edge.dtype, order if layout is Layout.ANY else None)
+        batch, channels, height, width = edge.shape
+        wide = self.scratch((batch, channels + self.gap, height, width), order=CHANNELS_LAST)
+        return wide.sliced([range(batch), range(self.gap, self.gap + channels), range(height), range(width)])
+
+    def read(self, edge, layout=Layout.ANY):
+        """With Layout.ANY, the axes lie in the order in which the array's do."""
+        array = self.arrays[edge]
+        view = self._place(edge, layout, sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
+        self.array(view)[...] = array
+        return view
+
+    def write(self, edge, layout=Layout.ANY):
+        self.written[edge] = self._place(edge, layout, None)
+        return self.written[edge]
+
+    def add(self, kernel, reads, writes, label=None):
+        hash(kernel)
+        self.steps.append(Step(kernel, tuple(reads), tuple(writes)))
+
+    def link(self, engine):
+        """The segment, and the blocks that it runs on."""
+        addresses = {buffer: Address(False, slot, 0) for slot, buffer in enumerate(self.memory)}
+        return engine.link(self.steps, addresses), [Block(array) for array in self.memory.values()]
+
+    def run(self, engine):
+        segment, blocks = self.link(engine)
+        segment.run(segment.bind([]), blocks, [])
+
+
+def claims(engine, node, follower=None):
+    """(backend, claim) for every way in which the engine can compute the node."""
+    for implementation in engine.implementations[node.op]:
+        found = implementation.claims(node, Surroundings(follower))
+        if not isinstance(found, Refusal):
+            yield from ((implementation.backend, claim) for claim in found)
+
+
+def run_claim(engine, claim, arrays, outputs, gap=0):
+    builder = Builder(arrays, gap)
+    claim.emit(builder)
+    builder.run(engine)
+    results = [builder.array(builder.written[edge]).copy() for edge in outputs]
+    for view in builder.written.values():
+        if view.dtype == FLOAT:
+            builder.array(view)[...] = np.nan
+            assert np.isnan(builder.memory[view.buffer]).all(), f"{claim.algorithm} wrote outside its output"
+    return results
+
+
+def run_all(engine, node, arrays, gap=0):
+    """(name, outputs) for every claim on a node."""
+    values = dict(zip(node.inputs, arrays, strict=True))
+    return [
+        (f"{backend} {claim.algorithm}", run_claim(engine, claim, values, node.outputs, gap))
+        for backend, claim in claims(engine, node)
+    ]
+
+
+def assert_matches(name, found, expected):
+    """Exactly, except for Winograd, whose fractions round."""
+    if "winograd" in name:
+        assert np.linalg.norm(found - expected) <= 2e-5 * max(np.linalg.norm(expected), 1), name
+    else:
+        np.testing.assert_array_equal(found, expected, err_msg=name)

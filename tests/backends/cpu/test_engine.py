@@ -1,0 +1,97 @@
+import multiprocessing
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from anyconv.backends import Address, Step, View
+from anyconv.backends.cpu import host_engine
+from anyconv.graph import FLOAT, HOST, Block
+from backends.cpu.rig import Builder, claims, map_node
+
+SHAPE = (3000, 70)
+
+
+def column_sums(threads=4):
+    """A function that runs one linked segment on its own blocks."""
+    engine = host_engine(threads=threads)
+    x = np.zeros(SHAPE, np.float32)
+    node = map_node([("mul", 0, 0.5)], [x], SHAPE, ["sum"], (0,))
+    builder = Builder({node.inputs[0]: x})
+    min((claim for _, claim in claims(engine, node)), key=lambda claim: claim.seconds).emit(builder)
+    segment, _ = builder.link(engine)
+    bound = segment.bind([])
+
+    def run(values):
+        out = np.empty(SHAPE[1], np.float32)
+        segment.run(bound, [Block(values), Block(out)], [])
+        return out
+
+    return run
+
+
+def copy_segment():
+    engine = host_engine()
+    source, destination = View.new(HOST, (8,), FLOAT), View.new(HOST, (8,), FLOAT)
+    addresses = {source.buffer: Address(True, 0, 0), destination.buffer: Address(False, 1, 4)}
+    return engine.link([Step(engine.copy(source, destination), (source,), (destination,))], addresses)
+
+
+def test_concurrent_callers_each_get_the_bits_that_they_get_alone():
+    run = column_sums()
+    inputs = [np.random.default_rng(seed).standard_normal(SHAPE, np.float32) for seed in range(8)]
+    alone = [run(x) for x in inputs]
+    np.testing.assert_allclose(alone[0], inputs[0].sum(0, np.float64) / 2, atol=1e-4)
+    with ThreadPoolExecutor(8) as pool:
+        np.testing.assert_array_equal(list(pool.map(run, inputs * 50)), alone * 50)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_run():
+    run, ones = column_sums(), np.ones(SHAPE, np.float32)
+    run(ones)
+    child = multiprocessing.get_context("fork").Process(target=lambda: np.testing.assert_array_equal(run(ones), 1500))
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_workers_sleep_when_there_is_no_work():
+    column_sums()(np.ones(SHAPE, np.float32))
+    time.sleep(0.3)
+    start = time.process_time()
+    time.sleep(0.2)
+    assert time.process_time() - start < 0.05
+
+
+def test_denormals_are_flushed_for_the_run_only():
+    tiny = np.full(SHAPE, 1e-40, np.float32)
+    assert not column_sums()(tiny).any()
+    assert (tiny * np.float32(2)).all()
+
+
+def test_blocks_are_found_by_table_slot_and_offset():
+    segment, out = copy_segment(), np.zeros(11, np.float32)
+    bound = segment.bind([Block(np.arange(9, dtype=np.float32), 4)])
+    (seconds,) = segment.time(bound, [Block("of another space"), Block(out, 4)])
+    assert out.tolist() == [0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0]
+    assert seconds > 0
+
+
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [
+        (Block(np.zeros(8, np.float32)), "has 32 bytes, but the steps need 36"),
+        (Block(np.zeros(20, np.float32), 1), "not aligned"),
+        (Block(np.zeros(20, np.float32), -4), "outside its storage"),
+        (Block(np.zeros(20, np.float32)[::2]), "contiguous"),
+        (Block(np.frombuffer(bytes(64), np.float32)), "read-only"),
+        (Block(None), "NumPy array"),
+    ],
+)
+def test_a_block_that_does_not_fit_is_refused(block, message):
+    segment = copy_segment()
+    with pytest.raises(ValueError, match=message):
+        segment.run(segment.bind([Block(np.zeros(8, np.float32))]), [block, block], [])

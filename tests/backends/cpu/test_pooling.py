@@ -1,0 +1,63 @@
+import itertools
+
+import numpy as np
+
+from anyconv.ops.primitives import AVG_POOL, AVG_POOL_GRAD, MAX_POOL, MAX_POOL_GRAD
+from anyconv.ops.window import slide
+from backends.cpu.rig import integers, record, run_all
+
+
+def windows_of(window):
+    """For each output: its position, the input pixels that it covers, and its taps within the padded input."""
+    for output in np.ndindex(window.output):
+        inside, padded = [], 1
+        for axis in range(2):
+            start = output[axis] * window.stride[axis] - window.pad_begin[axis]
+            taps = [start + k * window.dilation[axis] for k in range(window.kernel[axis])]
+            inside.append([tap for tap in taps if 0 <= tap < window.input[axis]])
+            padded *= sum(tap < window.input[axis] + window.pad_end[axis] for tap in taps)
+        yield output, list(itertools.product(*inside)), padded
+
+
+def random_cases(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(25):
+        kernel, stride, dilation = rng.integers(1, 4, 2), rng.integers(1, 4, 2), rng.integers(1, 3, 2)
+        size = (kernel - 1) * dilation + 1 + rng.integers(0, 8, 2)
+        geometry = (values.tolist() for values in (size, kernel, stride, dilation, rng.integers(0, 3, 4)))
+        window = slide(*geometry, ceil_mode=bool(rng.integers(2)))
+        shape = int(rng.integers(1, 3)), int(rng.choice([1, 3, 17, 65]))
+        yield (
+            window,
+            integers(rng, *shape, *window.input),
+            integers(rng, *shape, *window.output),
+            int(rng.choice([0, 3])),
+        )
+
+
+def test_max_pooling_takes_the_first_maximum_and_a_nan_is_one(engine):
+    for window, x, grad, gap in random_cases(0):
+        x.flat[::23], x[x == -3] = np.nan, -np.inf
+        y, x_grad = np.full(grad.shape, -np.inf), np.zeros(x.shape)
+        for (row, column), pixels, _ in windows_of(window):
+            if pixels:
+                values = np.stack([x[:, :, i, j] for i, j in pixels])
+                y[:, :, row, column] = values.max(0)
+                for tap, (i, j) in enumerate(pixels):  # argmax gives the first maximum, or the first NaN
+                    x_grad[:, :, i, j] += (values.argmax(0) == tap) * grad[:, :, row, column]
+        for op, arrays, expected in [(MAX_POOL, [x], y), (MAX_POOL_GRAD, [x, grad], x_grad)]:
+            for name, (found,) in run_all(engine, record(op, *arrays, window=window), arrays, gap):
+                np.testing.assert_array_equal(found, expected, err_msg=f"{op} {name} {window}")
+
+
+def test_average_pooling_divides_by_the_taps_that_count(engine):
+    for (window, x, grad, gap), count_pads in zip(random_cases(1), itertools.cycle([False, True])):
+        y, x_grad = np.zeros(grad.shape), np.zeros(x.shape)
+        for (row, column), pixels, padded in windows_of(window):
+            for i, j in pixels:
+                y[:, :, row, column] += x[:, :, i, j] / np.float64(padded if count_pads else len(pixels))
+                x_grad[:, :, i, j] += grad[:, :, row, column] / np.float64(padded if count_pads else len(pixels))
+        for op, array, expected in [(AVG_POOL, x, y), (AVG_POOL_GRAD, grad, x_grad)]:
+            node = record(op, array, window=window, count_pads=count_pads)
+            for name, (found,) in run_all(engine, node, [array], gap):
+                np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6, err_msg=f"{op} {name} {window}")
