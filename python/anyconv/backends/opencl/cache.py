@@ -1,0 +1,38 @@
+"""Compiled programs on disk, so that a model's second start compiles nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from pathlib import Path
+
+from ...files import atomic_write, cache_directory
+
+_FORMAT = b"anyconv program 1\n"
+
+
+def _path(key: str) -> Path:
+    return cache_directory() / "programs" / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.bin"
+
+
+def _header(binary: bytes) -> bytes:
+    # Some drivers crash on a damaged binary, so it must not reach them.
+    return _FORMAT + hashlib.sha256(binary).digest()
+
+
+def load_binary(key: str) -> bytes | None:
+    """The binary that was stored under `key`; None if it is absent, stale or damaged."""
+    try:
+        contents = _path(key).read_bytes()
+    except OSError:
+        return None
+    binary = contents[len(_header(b"")) :]
+    return binary if contents.startswith(_header(binary)) else None
+
+
+def store_binary(key: str, binary: bytes) -> None:
+    path = _path(key)
+    with contextlib.suppress(OSError):  # a cache that cannot be written costs time, nothing else
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as temporary:
+            temporary.write_bytes(_header(binary) + binary)

@@ -1,0 +1,100 @@
+"""A DeviceContext: one OpenCL context over one or more devices, with their queues, programs and kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pyopencl as cl
+
+from ...errors import DeviceError
+from .cache import load_binary, store_binary
+from .driver import driver_calls
+from .source import Source
+
+_BUILD_LOCK = threading.Lock()  # one for all contexts, since warning filters belong to the process
+
+
+def describe(device: cl.Device) -> str:
+    """All that a compiled program depends on, apart from its source and options."""
+    return " | ".join(part.strip() for part in (device.name, device.platform.version, device.driver_version))
+
+
+def _options(device: cl.Device) -> list[str]:
+    options = ["-cl-std=CL1.2", "-cl-denorms-are-zero", "-w"]
+    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")  # so that floor(6 / 3) is 2
+    return options
+
+
+class DeviceContext:
+    def __init__(self, devices: Sequence[cl.Device], queues: int = 2) -> None:
+        self.devices = tuple(devices)
+        self.name = self.devices[0].name.strip()
+        self.platform = self.devices[0].platform
+        with driver_calls(self.name):
+            self.context = cl.Context(list(devices))
+            self.queues = {
+                device: tuple(cl.CommandQueue(self.context, device) for _ in range(queues)) for device in devices
+            }
+        self.programs: dict[tuple[cl.Device, Source], cl.Program] = {}
+        self.compiled: list[Source] = []  # those that no cache had
+
+    def partition(self, device: cl.Device, count: int) -> DeviceContext:
+        """A context over `count` equal parts of a device."""
+        equally: Any = cl.device_partition_property.EQUALLY
+        with driver_calls(self.name):
+            most = min(device.partition_max_sub_devices, device.max_compute_units)
+            if equally not in device.partition_properties:  # type: ignore[operator]
+                raise DeviceError(f"The driver of {self.name} has no sub-devices. Use the whole device.")
+            if not 1 <= count <= most:
+                raise DeviceError(f"{self.name} can be split into 1 to {most} sub-devices, not {count}.")
+            units: Any = device.max_compute_units // count
+            return DeviceContext(device.create_sub_devices([equally, units])[:count])
+
+    def build(self, device: cl.Device, sources: Iterable[Source]) -> None:
+        """Makes the programs ready, several at a time."""
+        with driver_calls(self.name), _BUILD_LOCK, warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            missing = [source for source in dict.fromkeys(sources) if (device, source) not in self.programs]
+            # OpenCL promises that builds are thread-safe, but Oclgrind's crash.
+            with ThreadPoolExecutor(1 if self.platform.name == "Oclgrind" else os.cpu_count()) as pool:
+                programs = pool.map(lambda source: self._load_or_compile(device, source), missing)
+                for source, program in zip(missing, programs, strict=True):
+                    self.programs[device, source] = program
+
+    def kernel(self, device: cl.Device, source: Source, name: str) -> cl.Kernel:
+        """A kernel of a program that has been built. It holds its own arguments."""
+        return cl.Kernel(self.programs[device, source], name)
+
+    def from_source(self, device: cl.Device, text: str) -> cl.Program:
+        program = cl.Program(self.context, text)
+        program.build(_options(device), [device], cache_dir=False)  # type: ignore[arg-type]  # no cache of its own
+        return program
+
+    def from_binary(self, device: cl.Device, binary: bytes) -> cl.Program:
+        program = cl.Program(self.context, [device], [binary])
+        program.build(_options(device), [device])
+        return program
+
+    def _load_or_compile(self, device: cl.Device, source: Source) -> cl.Program:
+        text = source.text
+        key = "\n".join([describe(device), *_options(device), text])
+        if binary := load_binary(key):
+            with contextlib.suppress(cl.Error):  # a driver may change and keep its version
+                return self.from_binary(device, binary)
+        try:
+            program = self.from_source(device, text)
+        except cl.Error as error:
+            raise DeviceError(
+                f'The OpenCL driver of {self.name} cannot build {source}. Update it, or use devices="cpu". '
+                f"It said: {error}"
+            ) from error
+        self.compiled.append(source)
+        store_binary(key, max(program.binaries, key=len))  # the context's other devices have none
+        return program

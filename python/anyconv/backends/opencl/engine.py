@@ -1,0 +1,91 @@
+"""The engine of one OpenCL device: its implementation lists, and the linking of their steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import pyopencl as cl
+
+from ...errors import DeviceError
+from ...graph import Primitive
+from ...ops import primitives
+from .. import Address, BackendType, Buffer, Engine, Implementation, Segment, Step, View
+from .context import DeviceContext, describe
+from .convolution import Conv2dOpenCLOp
+from .copy import strided_copy
+from .driver import driver_calls
+from .launchers import KernelLauncher, Launch
+from .libdnn.convolution import Conv2dLibDNNOp
+from .libdnn.matmul import MatmulLibDNNOp
+from .limits import Limits, power_of_two_below
+from .map import MapOpenCLOp
+from .matmul import MatmulOpenCLOp
+from .pooling import PoolingLibDNNOp, PoolingOpenCLOp
+from .random import UniformOpenCLOp
+from .segment import Direction, OpenCLSegment
+from .space import OpenCLSpace
+from .staging import Staging
+
+_CONVOLUTION = (Conv2dLibDNNOp, Conv2dOpenCLOp)
+_POOLING = (PoolingLibDNNOp, PoolingOpenCLOp)
+_IMPLEMENTATIONS: dict[Primitive, Sequence[Callable[[Limits], Implementation]]] = {
+    primitives.CONV: _CONVOLUTION,
+    primitives.CONV_INPUT_GRAD: _CONVOLUTION,
+    primitives.CONV_WEIGHT_GRAD: _CONVOLUTION,
+    primitives.MAX_POOL: _POOLING,
+    primitives.MAX_POOL_GRAD: _POOLING,
+    primitives.AVG_POOL: _POOLING,
+    primitives.AVG_POOL_GRAD: _POOLING,
+    primitives.MATMUL: (MatmulLibDNNOp, MatmulOpenCLOp),
+    primitives.MAP: (MapOpenCLOp,),
+    primitives.UNIFORM: (UniformOpenCLOp,),
+}
+
+
+class OpenCLEngine(Engine):
+    space: OpenCLSpace
+    copy_backend = BackendType.OPENCL
+
+    def __init__(self, context: DeviceContext, device: cl.Device, name: str, limits: Limits | None = None) -> None:
+        """`limits` replaces the device's own with lower ones."""
+        self.context, self.device, self.name = context, device, name
+        self.limits = limits or Limits.of(device)
+        self.identity = f"{describe(device)} | {self.limits.compute_units} compute units"
+        self.space = OpenCLSpace(context, device, self.limits, name)
+        self.implementations = {op: [entry(self.limits) for entry in ops] for op, ops in _IMPLEMENTATIONS.items()}
+        self._staging = Staging(self.space, context.queues[device][-1])
+
+    def copy(self, source: View, destination: View) -> Hashable:
+        if source.buffer.space is not self.space:
+            return Direction.UPLOAD
+        if destination.buffer.space is not self.space:
+            return Direction.DOWNLOAD
+        return strided_copy(source, destination)
+
+    def link(self, steps: Sequence[Step], addresses: Mapping[Buffer, Address]) -> Segment:
+        launchers = {index: step.kernel for index, step in enumerate(steps) if isinstance(step.kernel, KernelLauncher)}
+        with driver_calls(self.name):
+            return OpenCLSegment(self.space, self._staging, steps, self._kernels(launchers), addresses)
+
+    def _kernels(self, launchers: Mapping[int, KernelLauncher]) -> dict[int, tuple[cl.Kernel, Launch]]:
+        """Builds each launcher's kernel, and again in a smaller configuration where it cannot run as it is."""
+        kernels = {}
+        pending = {index: launcher.configure(self.limits.group_size) for index, launcher in launchers.items()}
+        while pending:
+            self.context.build(self.device, (launch.source for launch in pending.values()))
+            built, pending = pending, {}
+            for index, launch in built.items():
+                kernel = self.context.kernel(self.device, launch.source, launch.name)
+                limit = self._group_limit(kernel)
+                if launch.group[0] <= limit:
+                    kernels[index] = kernel, launch
+                    continue
+                pending[index] = launchers[index].configure(power_of_two_below(limit))
+                if pending[index].group[0] > limit:
+                    raise DeviceError(
+                        f'{self.name} allows {launch.source} only {limit} work-items. Use backend="opencl".'
+                    )
+        return kernels
+
+    def _group_limit(self, kernel: cl.Kernel) -> int:
+        return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device)

@@ -1,0 +1,70 @@
+"""Prints a scalar program as OpenCL C over the type `floats`, which is a float or a vector of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...graph import BOOL, FLOAT, INT, DType
+from ...ops.primitives import Instruction
+from .source import floats
+
+C_TYPES = {FLOAT: "float", INT: "long", BOOL: "uchar"}
+
+_OPERATIONS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "pow": "pow({}, {})",
+    "max": "larger({}, {})",
+    "min": "smaller({}, {})",
+    "less": "TRUTH({} < {})",
+    "less_equal": "TRUTH({} <= {})",
+    "equal": "TRUTH({} == {})",
+    "neg": "-{}",
+    "abs": "fabs({})",
+    "floor": "floor({})",
+    "sqrt": "sqrt({})",
+    "exp": "exp({})",
+    "log": "log({})",
+    "tanh": "tanh({})",
+    "sigmoid": "1.0f / (1.0f + exp(-{}))",
+    "erf": "erf({})",
+    "where": "{} != 0.0f ? {} : {}",
+}
+
+
+class Expression(NamedTuple):
+    """Statements that define `v0`, `v1` and so on, one for each instruction.
+
+    They read their constants from `scalars.constants`: some follow the batch size, and must not change the text.
+    """
+
+    statements: str
+    constants: bytes
+
+    @property
+    def constant_count(self) -> int:
+        return len(self.constants) // 4
+
+
+def print_program(instructions: Sequence[Instruction], inputs: Sequence[str]) -> Expression:
+    """`inputs` has the C expression of each input."""
+    statements: list[str] = []
+    constants: list[float] = []
+    for index, (op, args, immediate) in enumerate(instructions):
+        if op == "input":
+            value = inputs[int(immediate)]
+        elif op == "constant":
+            value = f"scalars.constants[{len(constants)}]"
+            constants.append(immediate)
+        else:
+            value = _OPERATIONS[op].format(*(f"v{arg}" for arg in args))
+        statements.append(f"const floats v{index} = {value};")
+    return Expression(" ".join(statements), floats(constants or [0]))  # C has no empty arrays
+
+
+def declare(kind: str, dtypes: Sequence[DType], first: int = 0) -> str:
+    """Kernel parameters `tensor<first>` and on, as INPUT or OUTPUT, each with its comma."""
+    return "".join(f"{kind}({C_TYPES[dtype]}, tensor{index}), " for index, dtype in enumerate(dtypes, first))

@@ -1,0 +1,121 @@
+"""The three passes of a convolution as implicit matrix products. See the problem files that each one names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ....graph import Node
+from ....ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
+from ....ops.window import Window
+from ... import BackendType, Builder, Claim, Layout, Refusal, Surroundings, View
+from ..convolution import read_weight
+from ..implementation import OpenCLOp
+from ..limits import ceil_div
+from ..loops import vector_width
+from ..window import filter_define, image_record, window_record
+from .depthwise import depthwise_claim, is_depthwise
+from .epilogue import Epilogue
+from .gemm import Operand, Operands, Product, Sizes, product_claims
+from .matmul import Strides, matrices
+
+
+def _is_pointwise(window: Window) -> bool:
+    return window.kernel == window.stride == (1, 1) and window.input == window.output and window.pad_begin == (0, 0)
+
+
+def _channels(image: View, groups: int, along_depth: bool) -> Operand:
+    """An image that is read along its channels."""
+    return Operand(image, vector_width(image.offset, image.pixel_stride, image.shape[1] // groups), along_depth)
+
+
+def _unplaced(node: Node, like: View) -> View:
+    """Stands for the node's output in a window's record, which needs only its shape: gemm.cl has its strides."""
+    return View.new(like.buffer.space, node.output.shape, like.dtype)
+
+
+def _forward(node: Node, surroundings: Surroundings) -> Product:
+    window, groups = node.attrs["window"], node.attrs["groups"]
+    out_channels, in_channels, _, _ = node.inputs[1].shape
+    pixels = node.output.shape[0] * math.prod(window.output)
+    sizes = Sizes(groups, pixels, out_channels // groups, window.taps * in_channels)
+
+    def read(builder: Builder) -> Operands:
+        x, weight = builder.read(node.inputs[0], Layout.IMAGE), read_weight(builder, node.inputs[1])
+        if _is_pointwise(window):
+            weight_strides = Strides(sizes.columns * sizes.depth, sizes.depth, 1)
+            return matrices(sizes, x, Strides(in_channels, x.pixel_stride, 1), weight, weight_strides, True)
+        return Operands(
+            ("opencl/window.cl", "libdnn/patches.cl", "libdnn/forward.cl"),
+            {"FILTER": filter_define(window)},
+            window_record(window, x, _unplaced(node, x), groups),
+            _channels(x, groups, along_depth=True),
+            Operand(weight, vector_width(weight.offset, sizes.depth), along_depth=True),
+        )
+
+    return Product(sizes, read, Epilogue.after(node, surroundings, *node.inputs[2:]))
+
+
+def _input_grad(node: Node, surroundings: Surroundings) -> Product:
+    window, groups = node.attrs["window"], node.attrs["groups"]
+    out_channels, in_channels, _, _ = node.inputs[1].shape
+    height, width = (ceil_div(size, stride) for size, stride in zip(window.input, window.stride, strict=True))
+    step_y, step_x = (s // math.gcd(s, d) for s, d in zip(window.stride, window.dilation, strict=True))
+    taps = ceil_div(window.kernel[0], step_y) * ceil_div(window.kernel[1], step_x)  # of the phase that has the most
+    pixels = node.output.shape[0] * height * width
+    sizes = Sizes(groups * math.prod(window.stride), pixels, in_channels, taps * out_channels // groups)
+
+    def read(builder: Builder) -> Operands:
+        y, weight = builder.read(node.inputs[0], Layout.IMAGE), read_weight(builder, node.inputs[1])
+        if _is_pointwise(window):
+            weight_strides = Strides(sizes.depth * in_channels, 1, in_channels)
+            return matrices(sizes, y, Strides(sizes.depth, y.pixel_stride, 1), weight, weight_strides, True)
+        return Operands(
+            ("opencl/window.cl", "libdnn/input_grad.cl"),
+            {"FILTER": filter_define(window), "TAP_STEP_Y": step_y, "TAP_STEP_X": step_x},
+            window_record(window, _unplaced(node, y), y, groups) + image_record((height, width), in_channels, 0),
+            _channels(y, groups, along_depth=True),
+            Operand(weight, vector_width(weight.offset, in_channels), along_depth=False),
+        )
+
+    return Product(sizes, read, Epilogue.after(node, surroundings))
+
+
+def _weight_grad(node: Node, surroundings: Surroundings) -> Product:
+    window, groups = node.attrs["window"], node.attrs["groups"]
+    out_channels, in_channels, _, _ = node.output.shape
+    pixels = node.inputs[0].shape[0] * math.prod(window.output)
+    sizes = Sizes(groups, out_channels // groups, window.taps * in_channels, pixels)
+
+    def read(builder: Builder) -> Operands:
+        x, y = (builder.read(edge, Layout.IMAGE) for edge in node.inputs)
+        if _is_pointwise(window):
+            y_strides, x_strides = Strides(sizes.rows, 1, y.pixel_stride), Strides(in_channels, 1, x.pixel_stride)
+            return matrices(sizes, y, y_strides, x, x_strides, False)
+        return Operands(
+            ("opencl/window.cl", "libdnn/patches.cl", "libdnn/weight_grad.cl"),
+            {"FILTER": filter_define(window)},
+            window_record(window, x, y, groups),
+            _channels(y, groups, along_depth=False),
+            _channels(x, groups, along_depth=False),
+        )
+
+    return Product(sizes, read, Epilogue(node.output), is_weight=True)
+
+
+_PASSES = {CONV: _forward, CONV_INPUT_GRAD: _input_grad, CONV_WEIGHT_GRAD: _weight_grad}
+_MOST_PRODUCTS = 2**20
+
+
+class Conv2dLibDNNOp(OpenCLOp):
+    backend = BackendType.LIBDNN
+
+    def offers(self, node: Node, surroundings: Surroundings) -> Sequence[Claim] | Refusal:
+        if is_depthwise(node):
+            return [depthwise_claim(self.limits, node, surroundings)]
+        product = _PASSES[node.op](node, surroundings)
+        if product.sizes.products > _MOST_PRODUCTS:
+            return Refusal(
+                f"takes up to {_MOST_PRODUCTS:,} groups and phases of the stride, got {product.sizes.products:,}"
+            )
+        return product_claims(self.limits, product)

@@ -1,0 +1,167 @@
+"""Claims on anything that is a batch of matrix products: one for each tile and each way to split the depth."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ... import Builder, Claim, Layout, Refusal, View
+from ..convolution import weight_partials
+from ..launchers import CLCudaAPIKernelLauncher, LibDNNKernelLauncher
+from ..limits import LAUNCH_SECONDS, MAX_ELEMENTS, Limits, ceil_div
+from ..loops import vector_width
+from ..map import add_sum
+from ..source import Source, divisors, integers
+from .epilogue import Epilogue, EpilogueCode
+from .tiles import Tile, tiles_for
+
+_LONGEST_SUM = 2**15  # terms that one work-item adds in sequence; it bounds the rounding error
+_SHORTEST_SUM = 32
+_UNTRIED = 4  # scales the estimate of a tile that only the tuner may choose, so that few programs are ever built
+
+
+class Sizes(NamedTuple):
+    products: int
+    rows: int
+    columns: int
+    depth: int
+
+
+class Operand(NamedTuple):
+    view: View
+    width: int  # of the vectors in which it can be read
+    along_depth: bool  # whether those run along the depth, or along the lines
+
+
+class Operands(NamedTuple):
+    """A problem of place.cl, once the tensors have their places."""
+
+    files: tuple[str, ...]
+    defines: dict[str, int | str]
+    arguments: bytes
+    a: Operand
+    b: Operand
+
+
+@dataclass(frozen=True)
+class Product:
+    sizes: Sizes
+    read: Callable[[Builder], Operands]
+    epilogue: Epilogue
+    is_weight: bool = False  # whether the result is a convolution's weight; else it is an image or a batch of matrices
+
+
+def _multiply(
+    builder: Builder,
+    product: Product,
+    tile: Tile,
+    splits: int,
+    operands: Operands,
+    code: EpilogueCode,
+    c: View,
+    row_stride: int,
+) -> None:
+    count, rows, columns, depth = product.sizes
+    a, b = operands.a, operands.b
+    source = Source.of(
+        "libdnn/place.cl",
+        *operands.files,
+        "libdnn/epilogue.cl",
+        "libdnn/product.cl",
+        "libdnn/gemm.cl",
+        VECTOR=min(code.vector, vector_width(columns, c.offset, row_stride)),
+        A_WIDTH=a.width,
+        A_ALONG_DEPTH=a.along_depth,
+        B_WIDTH=b.width,
+        B_ALONG_DEPTH=b.along_depth,
+        **operands.defines,
+        **code.defines,
+    )
+    sizes = integers(rows, columns, splits, _chunk(depth, splits), row_stride, c.size // splits)
+    launcher = LibDNNKernelLauncher(
+        source, (sizes, operands.arguments, code.record), tile, rows, columns, count * splits
+    )
+    builder.add(launcher, [a.view, b.view, *code.reads], [c])
+
+
+def _finish(builder: Builder, partials: View, code: EpilogueCode, c: View, row_stride: int) -> None:
+    splits, rows, columns = partials.shape
+    vector = min(code.vector, vector_width(columns, c.offset, row_stride))
+    source = Source.of("libdnn/epilogue.cl", "libdnn/finish.cl", VECTOR=vector, **code.defines)
+    scalars = integers(rows, splits, row_stride) + divisors(columns), code.record
+    launcher = CLCudaAPIKernelLauncher(source, "finish", scalars, c.size // vector)
+    builder.add(launcher, [partials, *code.reads], [c], "reduce")
+
+
+def _emit(builder: Builder, limits: Limits, product: Product, tile: Tile, splits: int) -> None:
+    operands, code = product.read(builder), product.epilogue.read(builder)
+    output = product.epilogue.output
+    is_image = output.ndim == 4 and not product.is_weight
+    c = builder.write(output, Layout.IMAGE if is_image else Layout.DENSE)
+    columns = c.shape[1] if is_image else product.sizes.columns
+    row_stride = c.pixel_stride if is_image else columns
+    if splits == 1 and (not product.is_weight or c.is_image()):
+        _multiply(builder, product, tile, 1, operands, code, c, row_stride)
+    elif product.is_weight:
+        partials = weight_partials(builder, c, splits)
+        _multiply(builder, product, tile, splits, operands, code, partials, columns)
+        add_sum(builder, limits, partials, c)
+    else:
+        partials = builder.scratch((splits, c.size // columns, columns))
+        _multiply(builder, product, tile, splits, operands, code, partials, columns)
+        _finish(builder, partials, code, c, row_stride)
+
+
+def _chunk(depth: int, splits: int) -> int:
+    """Whole slabs, and so whole vectors."""
+    return ceil_div(depth, splits * _SHORTEST_SUM) * _SHORTEST_SUM
+
+
+def _splits(limits: Limits, sizes: Sizes, tile: Tile, results: int) -> list[int]:
+    """The splits worth trying: the least, and those that give every compute unit the same few work-groups."""
+    groups = sizes.products * tile.count(sizes.rows, sizes.columns)
+    most = min(limits.largest_block // 4, MAX_ELEMENTS) // results
+    least = ceil_div(sizes.depth, _LONGEST_SUM)
+    wanted = [least, *(limits.compute_units * each // groups for each in (1, 2, 3, 4, 6, 8, 12))]
+    return sorted({ceil_div(sizes.depth, _chunk(sizes.depth, min(max(splits, least), most))) for splits in wanted})
+
+
+@functools.lru_cache(maxsize=1024)
+def _candidates(limits: Limits, sizes: Sizes, results: int) -> Sequence[tuple[float, Tile, int, int]]:
+    """(seconds, tile, splits, effort)"""
+
+    def of(tile: Tile) -> Iterator[tuple[float, int]]:
+        groups = sizes.products * tile.count(sizes.rows, sizes.columns)
+        for splits in _splits(limits, sizes, tile, results):
+            seconds = LAUNCH_SECONDS + tile.seconds(limits, groups * splits, _chunk(sizes.depth, splits))
+            if splits > 1:
+                seconds += 2 * LAUNCH_SECONDS + 4 * splits * results / limits.bandwidth
+            yield seconds * (_UNTRIED if tile.effort else 1), splits
+
+    # Each level of effort adds tiles, and splits that are estimated to be slower.
+    return [
+        (seconds, tile, splits, max(tile.effort, 1 if rank == 0 else 2 if rank < 3 else 3))
+        for tile in tiles_for(limits)
+        for rank, (seconds, splits) in enumerate(sorted(of(tile)))
+    ]
+
+
+def product_claims(limits: Limits, product: Product) -> Sequence[Claim] | Refusal:
+    results = math.prod(product.epilogue.output.shape)
+    traffic = product.epilogue.seconds(limits) + 4 * results / limits.bandwidth
+    claims = [
+        Claim(
+            f"gemm {tile}" + (f" split {splits}" if splits > 1 else ""),
+            seconds + traffic,
+            functools.partial(_emit, limits=limits, product=product, tile=tile, splits=splits),
+            product.epilogue.node,
+            effort,
+        )
+        for seconds, tile, splits, effort in _candidates(limits, product.sizes, results)
+    ]
+    return claims or Refusal(
+        f"has no tile for {limits.group_size} work-items and {limits.local_bytes} bytes of local memory"
+    )

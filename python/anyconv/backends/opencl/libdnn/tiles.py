@@ -1,0 +1,108 @@
+"""The tiles that gemm.cl can be specialised to, and an estimate of how long each takes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+from ..limits import Limits, ceil_div
+from ..source import Defines
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A work-group's share of the result, and a work-item's share of that. All are powers of two, and at least 4."""
+
+    rows: int
+    columns: int
+    depth: int
+    work_rows: int
+    work_columns: int
+    efficiency: float  # the share of the peak that it would reach with all latency hidden
+    effort: int = 0  # the tuner's level that tries it; 0 for the few that an untuned plan may take
+    unrolled: bool = True
+
+    @property
+    def items(self) -> int:
+        return self.rows // self.work_rows * (self.columns // self.work_columns)
+
+    @property
+    def local_bytes(self) -> int:
+        return 2 * self.depth * (self.rows + self.columns + 8) * 4
+
+    @property
+    def defines(self) -> Defines:
+        return {
+            "TILE_ROWS": self.rows,
+            "TILE_COLUMNS": self.columns,
+            "TILE_DEPTH": self.depth,
+            "WORK_ROWS": self.work_rows,
+            "WORK_COLUMNS": self.work_columns,
+            "DEPTH_UNROLL": self.depth if self.unrolled else 1,
+        }
+
+    def count(self, rows: int, columns: int) -> int:
+        return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
+
+    def within(self, items: int, local_bytes: float = math.inf) -> Tile:
+        """This tile, halved until it fits, or until it is the smallest that the kernel allows: 2 by 2 work-items."""
+        tile = self
+        while tile.items > max(items, 4):
+            if tile.rows // tile.work_rows > tile.columns // tile.work_columns:
+                tile = replace(tile, rows=tile.rows // 2)
+            else:
+                tile = replace(tile, columns=tile.columns // 2)
+        while tile.depth > 4 and (tile.depth > tile.items or tile.local_bytes > local_bytes):
+            tile = replace(tile, depth=tile.depth // 2)
+        return tile
+
+    def seconds(self, limits: Limits, groups: int, depth: int) -> float:
+        """For `groups` work-groups that each walk `depth`. The busiest compute unit decides."""
+        turns: float = ceil_div(groups, limits.compute_units)
+        if limits.gpu:
+            resident = max(_RESIDENT_ITEMS[self.work_rows * self.work_columns] // self.items, 1)
+            turns += math.ceil(turns / resident) * _LATENCY_ITEMS / self.items
+        flops = 2 * self.rows * self.columns * (ceil_div(depth, self.depth) * self.depth + _EPILOGUE_DEPTH)
+        return turns * flops * limits.compute_units / (limits.flops * self.efficiency)
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.depth}/{self.work_rows}x{self.work_columns}"
+
+
+# These and the efficiencies are fitted to every tile's time on 30 layers, at three batch sizes, on an H100.
+_RESIDENT_ITEMS = {16: 1024, 32: 640, 64: 384, 128: 256}  # that a compute unit has registers for, by their results
+_LATENCY_ITEMS = 180  # each round of resident work-groups takes as long as if it had this many more work-items
+_EPILOGUE_DEPTH = 16
+
+_GPU_TILES = (
+    Tile(64, 128, 16, 8, 8, 0.92),
+    Tile(128, 32, 16, 8, 4, 0.69),
+    Tile(32, 32, 32, 4, 4, 0.44),
+    Tile(128, 64, 16, 8, 8, 0.91, effort=1),
+    Tile(128, 64, 8, 8, 8, 0.92, effort=1),
+    Tile(64, 64, 16, 8, 4, 0.70, effort=2),
+    Tile(64, 64, 16, 4, 4, 0.62, effort=2),
+    Tile(128, 128, 16, 8, 8, 0.97, effort=2),
+    Tile(128, 128, 8, 8, 8, 0.97, effort=3),
+    Tile(128, 128, 8, 16, 8, 0.95, effort=3),
+    Tile(64, 64, 16, 8, 8, 0.79, effort=3),
+    Tile(32, 64, 32, 4, 4, 0.51, effort=3),
+)
+# A processor runs a work-group's items one after another, and its compiler is slow on unrolled code.
+_CPU_TILES = (
+    Tile(32, 32, 16, 4, 4, 0.5, unrolled=False),
+    Tile(64, 64, 16, 8, 8, 0.5, effort=1, unrolled=False),
+    Tile(64, 16, 32, 8, 4, 0.4, effort=2, unrolled=False),
+)
+
+
+@functools.cache
+def tiles_for(limits: Limits) -> tuple[Tile, ...]:
+    """The tiles that suit a device, each cut down to its limits."""
+    fitting: dict[str, Tile] = {}
+    for tile in _GPU_TILES if limits.gpu else _CPU_TILES:
+        fitted = tile.within(limits.group_size, limits.local_bytes)
+        if fitted.items <= limits.group_size and fitted.local_bytes <= limits.local_bytes:
+            fitting.setdefault(str(fitted), fitted)
+    return tuple(fitting.values())

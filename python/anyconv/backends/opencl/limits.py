@@ -1,0 +1,63 @@
+"""All that kernels and cost estimates may assume about a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import pyopencl as cl
+
+from .driver import is_gpu
+
+LARGEST_GROUP = 256  # work-items; no kernel gains from more
+MAX_ELEMENTS = 2**31 - 2**20  # of one tensor: kernels index with `int`, and a grid's surplus must fit too
+LAUNCH_SECONDS = 4e-6
+
+
+def power_of_two_below(number: int) -> int:
+    """The largest that is at most `number`, and at least 1."""
+    return 1 << (max(number, 1).bit_length() - 1)
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+@dataclass(frozen=True)
+class Limits:
+    gpu: bool
+    compute_units: int
+    group_size: int  # work-items, a power of two
+    local_bytes: int
+    largest_block: int
+    capacity: int
+
+    @classmethod
+    def of(cls, device: cl.Device) -> Limits:
+        group_size = min(device.max_work_group_size, device.max_work_item_sizes[0], LARGEST_GROUP)
+        return cls(
+            is_gpu(device),
+            device.max_compute_units,
+            power_of_two_below(group_size),
+            device.local_mem_size,
+            device.max_mem_alloc_size,
+            device.global_mem_size,
+        )
+
+    @property
+    def busy_items(self) -> int:
+        """Work-items that keep the device busy."""
+        return self.compute_units * 1024
+
+    # OpenCL reports no rates. These typical ones need only rank the claims on one device.
+
+    @property
+    def flops(self) -> float:
+        return self.compute_units * (600e9 if self.gpu else 30e9)
+
+    @property
+    def bandwidth(self) -> float:
+        return self.compute_units * (20e9 if self.gpu else 5e9)

@@ -1,0 +1,177 @@
+"""Consecutive steps of one OpenCL device: kernels whose arguments are set ahead, and transfers between them."""
+
+from __future__ import annotations
+
+import enum
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from ...errors import UnsupportedError
+from ...graph import Block
+from .. import Address, Buffer, Event, Segment, Step, View
+from .launchers import Launch
+from .limits import MAX_ELEMENTS
+from .space import OpenCLSpace
+from .staging import Downloads, Staging
+
+
+class Direction(enum.Enum):
+    """The kernel record of a copy between the host and the device."""
+
+    UPLOAD = enum.auto()
+    DOWNLOAD = enum.auto()
+
+
+class _Command(NamedTuple):
+    kernel: cl.Kernel
+    grid: tuple[int, int]
+    group: tuple[int, int]
+
+
+class _Transfer(NamedTuple):
+    direction: Direction
+    host: Address
+    device: Address
+    nbytes: int
+
+
+@dataclass(slots=True)
+class _Pointers:
+    """The tensor arguments that point into one slot's block, and the block that they were last set to."""
+
+    # (kernel, index of the buffer argument, bytes into the block, bytes in an element)
+    uses: list[tuple[cl.Kernel, int, int, int]] = field(default_factory=list)
+    serial: int | None = None
+    offset: int | None = None
+
+    def point_at(self, block: Block) -> None:
+        memory = block.storage
+        if memory.serial != self.serial:
+            self.serial = None  # until all are set: Ctrl-C may land in the loop
+            for kernel, index, _, _ in self.uses:
+                kernel.set_arg(index, memory.buffer)
+            self.serial = memory.serial
+        if block.offset != self.offset:
+            self.offset = None
+            for kernel, index, start, itemsize in self.uses:
+                kernel.set_arg(index + 1, ((block.offset + start) // itemsize).to_bytes(8, "little"))
+            self.offset = block.offset
+
+
+def _start(view: View, addresses: Mapping[Buffer, Address]) -> Address:
+    address = addresses[view.buffer]
+    return address._replace(offset=address.offset + view.offset * view.dtype.itemsize)
+
+
+def _check_extent(view: View) -> None:
+    extent = 1 + sum((size - 1) * abs(stride) for size, stride in zip(view.shape, view.strides, strict=True))
+    if max(extent, view.size) > MAX_ELEMENTS:
+        raise UnsupportedError(
+            f"A tensor of shape {view.shape} spans {max(extent, view.size):,} elements, and OpenCL kernels address at "
+            f'most {MAX_ELEMENTS:,}. Use a smaller batch, or devices="cpu".'
+        )
+
+
+class OpenCLSegment(Segment):
+    def __init__(
+        self,
+        space: OpenCLSpace,
+        staging: Staging,
+        steps: Sequence[Step],
+        kernels: Mapping[int, tuple[cl.Kernel, Launch]],
+        addresses: Mapping[Buffer, Address],
+    ) -> None:
+        """`kernels` has, by position, those of the steps that are not transfers."""
+        self._space, self._staging = space, staging
+        self._resident: dict[int, _Pointers] = {}
+        self._transient: dict[int, _Pointers] = {}
+        self._actions = [
+            self._command(step, *kernels[index], addresses) if index in kernels else self._transfer(step, addresses)
+            for index, step in enumerate(steps)
+        ]
+
+    def _command(self, step: Step, kernel: cl.Kernel, launch: Launch, addresses: Mapping[Buffer, Address]) -> _Command:
+        views = (*step.reads, *step.writes)
+        for index, view in enumerate(views):
+            _check_extent(view)
+            resident, slot, start = _start(view, addresses)
+            pointers = (self._resident if resident else self._transient).setdefault(slot, _Pointers())
+            pointers.uses.append((kernel, 2 * index, start, view.dtype.itemsize))
+        for index, record in enumerate(step.kernel.scalars, 2 * len(views)):
+            kernel.set_arg(index, record)
+        return _Command(kernel, launch.grid, launch.group)
+
+    @staticmethod
+    def _transfer(step: Step, addresses: Mapping[Buffer, Address]) -> _Transfer:
+        (source,), (destination,) = step.reads, step.writes
+        host, device = (source, destination) if step.kernel is Direction.UPLOAD else (destination, source)
+        return _Transfer(
+            step.kernel, _start(host, addresses), _start(device, addresses), host.size * host.dtype.itemsize
+        )
+
+    def bind(self, resident: Sequence[Block]) -> Sequence[Block]:
+        # Runs with different weights share the kernels, so their arguments are set under the lock, in `run`.
+        return tuple(resident)
+
+    def _point(self, bound: Sequence[Block], blocks: Sequence[Block]) -> None:
+        for pointers, table in ((self._resident, bound), (self._transient, blocks)):
+            for slot, slot_pointers in pointers.items():
+                slot_pointers.point_at(table[slot])
+
+    def _move(self, transfer: _Transfer, bound: Sequence[Block], blocks: Sequence[Block], downloads: Downloads) -> None:
+        host, device = ((bound if at.resident else blocks)[at.slot] for at in (transfer.host, transfer.device))
+        array = np.ndarray((transfer.nbytes,), np.uint8, host.storage, host.offset + transfer.host.offset)
+        buffer, offset = device.storage.buffer, device.offset + transfer.device.offset
+        if transfer.direction is Direction.DOWNLOAD:
+            self._staging.download(buffer, offset, array, downloads)
+            return
+        if any(np.may_share_memory(array, piece) for _, piece, _ in downloads.pieces):
+            downloads.wait()
+        self._staging.upload(array, buffer, offset)
+
+    def run(self, bound: Sequence[Block], blocks: Sequence[Block], after: Sequence[Event]) -> Event | None:
+        """What stays on the device is ordered by the queue, so only downloads need an event."""
+        for event in after:
+            event.wait()
+        queue, enqueue, downloads = self._space.queue, cl.enqueue_nd_range_kernel, Downloads(self._space)
+        with self._space.exclusive():
+            self._point(bound, blocks)
+            try:
+                for action in self._actions:
+                    if isinstance(action, _Command):
+                        enqueue(queue, *action)
+                    else:
+                        self._move(action, bound, blocks, downloads)
+                queue.flush()
+            except BaseException:
+                downloads.wait()  # or they would land later, in memory that has found another use
+                raise
+        return downloads if downloads.pieces else None
+
+    def time(self, bound: Sequence[Block], blocks: Sequence[Block]) -> Sequence[float]:
+        """Kernels are timed by the device, and transfers by the host, since they include its copy."""
+        queue = self._space.queue
+        results: list[cl.Event | float] = []
+        with self._space.exclusive():
+            timed = cl.CommandQueue(queue.context, queue.device, cl.command_queue_properties.PROFILING_ENABLE)
+            self._point(bound, blocks)
+            queue.finish()
+            try:
+                for action in self._actions:
+                    if isinstance(action, _Command):
+                        results.append(cl.enqueue_nd_range_kernel(timed, *action))
+                        continue
+                    timed.finish()
+                    start, downloads = time.perf_counter(), Downloads(self._space)
+                    self._move(action, bound, blocks, downloads)
+                    queue.finish()
+                    downloads.wait()
+                    results.append(time.perf_counter() - start)
+            finally:
+                timed.finish()
+            return [r if isinstance(r, float) else (r.profile.end - r.profile.start) * 1e-9 for r in results]

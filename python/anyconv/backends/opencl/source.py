@@ -1,0 +1,60 @@
+"""What the host hands to a kernel: the text of its program, and records of scalars."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from importlib.resources import files
+
+import numpy as np
+
+Defines = Mapping[str, int | str]
+
+
+@functools.cache
+def _read(name: str) -> str:
+    return (files("anyconv") / "cl_kernels" / name).read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files of `cl_kernels`, one after the other, under some defines."""
+
+    files: tuple[str, ...]
+    defines: tuple[tuple[str, int | str], ...]
+
+    @classmethod
+    def of(cls, *files: str, **defines: int | str) -> Source:
+        return cls(("opencl/tensor.cl", *files), tuple(defines.items()))
+
+    def defining(self, defines: Defines) -> Source:
+        return Source(self.files, (*self.defines, *defines.items()))
+
+    @property
+    def text(self) -> str:
+        lines = [f"#define {name} {value if isinstance(value, str) else int(value)}" for name, value in self.defines]
+        return "\n".join([*lines, *(f'#line 1 "{name}"\n{_read(name)}' for name in self.files)])
+
+    def __str__(self) -> str:
+        return self.files[-1]
+
+
+def integers(*fields: int | Iterable[int]) -> bytes:
+    """Consecutive `int` or `uint` fields of a struct."""
+    values = [value for field in fields for value in (field if isinstance(field, Iterable) else (field,))]
+    return struct.pack(f"<{len(values)}I", *(value & 0xFFFFFFFF for value in values))
+
+
+def floats(values: Iterable[float]) -> bytes:
+    with np.errstate(over="ignore"):
+        return np.array(list(values), "<f4").tobytes()
+
+
+def divisors(*values: int) -> bytes:
+    """Consecutive `Divisor`s. The reciprocal is exact for every dividend below 2**31."""
+    shifts = [(value - 1).bit_length() for value in values]
+    return integers(
+        *((value, 2**32 * (2**shift - value) // value + 1, shift) for value, shift in zip(values, shifts, strict=True))
+    )

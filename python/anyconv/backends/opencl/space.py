@@ -1,0 +1,72 @@
+"""The memory of one OpenCL device, and the queue whose order makes it safe to reuse."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyopencl as cl
+
+from ...errors import DeviceError
+from ...graph import Array, Block, DType, Shape, Space
+from .context import DeviceContext
+from .driver import driver_calls
+from .limits import Limits
+
+_serials = itertools.count()
+
+
+class Memory:
+    """A Block's storage. The serial lets a kernel remember which buffer it points at without keeping that alive."""
+
+    __slots__ = ("buffer", "serial")
+
+    def __init__(self, buffer: cl.Buffer) -> None:
+        self.buffer, self.serial = buffer, next(_serials)
+
+
+class OpenCLSpace(Space):
+    """Everything that touches these blocks goes through `queue`, in order. So none needs an event of its own."""
+
+    alignment = 256  # whole cache lines; kernels need only that of a vector
+
+    def __init__(self, context: DeviceContext, device: cl.Device, limits: Limits, name: str) -> None:
+        self.name, self.capacity, self.largest_block = name, limits.capacity, limits.largest_block
+        self.context = context.context
+        self.queue = context.queues[device][0]
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """For calls into the driver that no other thread's may come between."""
+        with driver_calls(self.name), self._lock:
+            yield
+
+    def allocate(self, nbytes: int) -> Block:
+        if nbytes > self.largest_block:
+            raise DeviceError(
+                f"{self.name} cannot allocate {nbytes:,} bytes at once; its limit is {self.largest_block:,}. Use a "
+                'smaller batch, or devices="cpu".'
+            )
+        with driver_calls(self.name):
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 4))
+            # Drivers allocate at the first use. Let that be now, so that a lack of memory shows here.
+            cl.enqueue_migrate_mem_objects(self.queue, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED)
+        return Block(Memory(buffer))
+
+    def upload(self, array: Array) -> Block:
+        block = self.allocate(array.nbytes)
+        if array.size:
+            with driver_calls(self.name):
+                cl.enqueue_copy(self.queue, block.storage.buffer, array)
+        return block
+
+    def download(self, block: Block, shape: Shape, dtype: DType) -> Array:
+        array = np.empty(shape, dtype)
+        if array.size:
+            with driver_calls(self.name):
+                cl.enqueue_copy(self.queue, array, block.storage.buffer, src_offset=block.offset)
+        return array

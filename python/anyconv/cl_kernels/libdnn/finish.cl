@@ -1,0 +1,20 @@
+// Adds the partial results of a product whose depth was split, in order, and applies the epilogue.
+// `partials` is dense: [split][row][column].
+
+typedef struct {
+  int rows, splits, row_stride;
+  Divisor columns;
+} Finish;
+
+__kernel void finish(INPUT(float, partials), EPILOGUE_INPUTS OUTPUT(float, c), const Finish sizes,
+                     const Epilogue scalars) {
+  const int index = get_global_id(0) * VECTOR, count = sizes.rows * sizes.columns.value;
+  if (index >= count) return;
+  floats value = 0.0f;
+#pragma unroll 4
+  for (int split = 0; split < sizes.splits; ++split) value += LOAD(float, START(partials) + split * count + index);
+  int row = index;
+  const int column = peel(&row, sizes.columns);
+  EPILOGUE
+  STORE(float, START(c) + row * sizes.row_stride + column, value);
+}

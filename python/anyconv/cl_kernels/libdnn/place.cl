@@ -1,0 +1,23 @@
+// How a problem tells gemm.cl where its matrices are.
+//
+// gemm.cl computes a batch of products C = A B. A line is a row of A or a column of B. An element's Place is the sum of
+// one for its line and one for its depth, so a convolution's patches are addressed without ever being written out.
+// A problem file defines:
+//
+//   Arguments                           the record that the host passes
+//   Problem, problem_of(arguments, i)   product number i, with its `depth`
+//   a_line, a_depth, b_line, b_depth    (problem, index) -> Place
+//   a_exists, b_exists                  (problem, y, x) -> false in the padding, which reads as zero
+//   c_row, c_column                     (problem, index) -> position in the output; a row of -1 is not stored
+
+typedef struct {
+  uint offset;
+  int y, x;
+} Place;
+
+INLINE Place place(uint offset, int y, int x) {
+  const Place result = {offset, y, x};
+  return result;
+}
+
+INLINE Place flat(uint offset) { return place(offset, 0, 0); }

@@ -1,0 +1,68 @@
+// The inner product of gemm.cl, on ordinary multiply-add units. This file alone knows how a slab lies in local memory,
+// and which of the tile's results a work-item holds.
+//
+// A slab is [TILE_DEPTH][lines], so one 16-byte read gives four lines. A work-item holds WORK_ROWS x WORK_COLUMNS
+// results in 4 x 4 blocks that are spread over the tile, so that neighbours read neighbouring or equal addresses.
+
+#define ROW_ITEMS (TILE_ROWS / WORK_ROWS)
+#define COLUMN_ITEMS (TILE_COLUMNS / WORK_COLUMNS)
+#define ITEMS (ROW_ITEMS * COLUMN_ITEMS)
+
+// In float4s. The spare one at the end of each depth moves the next to other banks.
+#define PITCH(lines) ((lines) / 4 + 1)
+#define SLAB(lines) (TILE_DEPTH * PITCH(lines))
+
+// Stores `width` elements that follow each other along the depth, or else along the lines.
+INLINE void put(__local float4* slab, const int lines, int line, int k, float4 value, const int width,
+                const bool along_depth) {
+  const int pitch = 4 * PITCH(lines);
+  __local float* first = (__local float*)slab + k * pitch + line;
+  if (width == 1) {
+    *first = value.x;
+  } else if (along_depth) {
+    first[0] = value.x;
+    first[pitch] = value.y;
+    first[2 * pitch] = value.z;
+    first[3 * pitch] = value.w;
+  } else {
+    *(__local float4*)first = value;
+  }
+}
+
+// Four consecutive work-items form a 2 x 2 square, which halves the distinct addresses in each read of either slab.
+INLINE int row_item(uint item) { return item % 2 + item / (2 * COLUMN_ITEMS) * 2; }
+INLINE int column_item(uint item) { return item / 2 % COLUMN_ITEMS; }
+
+// Where in the tile a work-item's i-th row and j-th column are.
+INLINE int tile_row(int item, int i) { return (i / 4 * ROW_ITEMS + row_item(item)) * 4 + i % 4; }
+INLINE int tile_column(int item, int j) { return (j / 4 * COLUMN_ITEMS + column_item(item)) * 4 + j % 4; }
+
+INLINE void multiply(const __local float4* a, const __local float4* b, int item,
+                     float4 sums[WORK_ROWS][WORK_COLUMNS / 4]) {
+  a += row_item(item);
+  b += column_item(item);
+#pragma unroll DEPTH_UNROLL
+  for (int k = 0; k < TILE_DEPTH; ++k) {
+    float4 columns[WORK_COLUMNS / 4];
+    UNROLL for (int j = 0; j < WORK_COLUMNS / 4; ++j) columns[j] = b[k * PITCH(TILE_COLUMNS) + j * COLUMN_ITEMS];
+    UNROLL for (int i = 0; i < WORK_ROWS / 4; ++i) {
+      const float4 rows = a[k * PITCH(TILE_ROWS) + i * ROW_ITEMS];
+      UNROLL for (int j = 0; j < WORK_COLUMNS / 4; ++j) {
+        sums[4 * i][j] += rows.x * columns[j];
+        sums[4 * i + 1][j] += rows.y * columns[j];
+        sums[4 * i + 2][j] += rows.z * columns[j];
+        sums[4 * i + 3][j] += rows.w * columns[j];
+      }
+    }
+  }
+}
+
+// The VECTOR results of a row that start at the work-item's j-th column.
+INLINE floats results_at(const float4* row, const int j) {
+  const float4 four = row[j / 4];
+#if VECTOR == 4
+  return four;
+#else
+  return j % 4 == 0 ? four.x : j % 4 == 1 ? four.y : j % 4 == 2 ? four.z : four.w;
+#endif
+}

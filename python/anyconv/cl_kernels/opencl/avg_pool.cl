@@ -1,0 +1,54 @@
+// Average pooling over channels-last images: one work-item for each VECTOR channels of each pixel that is written.
+
+// How many of the taps `first + tap * dilation` lie in [begin, end).
+INLINE int taps_within(int first, int taps, int dilation, int begin, int end) {
+  const int skipped = first < begin ? (begin - first - 1) / dilation + 1 : 0;
+  const int reached = first < end ? min(taps, (end - first - 1) / dilation + 1) : 0;
+  return max(reached - skipped, 0);
+}
+
+// `count_pads` is 0 or 1.
+INLINE float divisor_at(Window window, int y, int x, int count_pads) {
+  const Filter filter = filter_of(window);
+  const int rows = taps_within(input_y(filter, y, 0), filter.size.y, filter.dilation.y, -count_pads * filter.pad.y,
+                               window.input.height.value + count_pads * filter.pad_end.y);
+  const int columns = taps_within(input_x(filter, x, 0), filter.size.x, filter.dilation.x, -count_pads * filter.pad.x,
+                                  window.input.width.value + count_pads * filter.pad_end.x);
+  return fmax((float)rows * columns, 1.0f);
+}
+
+__kernel void avg_pool(INPUT(float, x), OUTPUT(float, y), const Window window, const int count_pads) {
+  Pixel at;
+  int channel;
+  if (!locate(window.output, window.batch, &at, &channel)) return;
+  const Filter filter = filter_of(window);
+  floats sum = 0.0f;
+  for (int i = 0; i < filter.size.y; ++i) {
+    floats part = 0.0f;
+    for (int j = 0; j < filter.size.x; ++j) {
+      const int y = input_y(filter, at.y, i), x = input_x(filter, at.x, j);
+      if (contains(window.input, y, x))
+        part += LOAD(float, START(x) + offset_of(window.input, at.image, y, x) + channel);
+    }
+    sum += part;
+  }
+  sum /= divisor_at(window, at.y, at.x, count_pads);
+  STORE(float, START(y) + offset_of(window.output, at.image, at.y, at.x) + channel, sum);
+}
+
+__kernel void avg_pool_grad(INPUT(float, y_grad), OUTPUT(float, x_grad), const Window window, const int count_pads) {
+  Pixel at;
+  int channel;
+  if (!locate(window.input, window.batch, &at, &channel)) return;
+  const Filter filter = filter_of(window);
+  floats sum = 0.0f;
+  for (int i = 0; i < filter.size.y; ++i) {
+    for (int j = 0; j < filter.size.x; ++j) {
+      const int y = output_y(filter, at.y, i), x = output_x(filter, at.x, j);
+      if (!contains(window.output, y, x)) continue;
+      const floats grad = LOAD(float, START(y_grad) + offset_of(window.output, at.image, y, x) + channel);
+      sum += grad / divisor_at(window, y, x, count_pads);
+    }
+  }
+  STORE(float, START(x_grad) + offset_of(window.input, at.image, at.y, at.x) + channel, sum);
+}

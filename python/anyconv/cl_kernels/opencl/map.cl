@@ -1,0 +1,97 @@
+// A scalar program, mapped over a shape, with results that are stored or reduced.
+//
+// The host collapses the shape into KEPT_LOOPS loops, then those that are reduced, LOOPS in all. Vectors run along the
+// loop that is innermost in memory: the first reduced one with ALONG_REDUCED, else the first kept one. It prints the
+// program as PROGRAM, over the tensors that it declares in TENSORS. Sizes, strides and constants are arguments.
+
+typedef struct {
+  int kept, reduced;        // positions, counting a vector as one
+  int lanes;                // work-items that share one kept position; a power of two
+  int chunk, chunk_stride;  // reduced positions for each work-group, and elements between their partial results
+  Divisor loops[LOOPS];     // innermost first
+  int strides[OPERANDS][LOOPS];
+  float constants[CONSTANTS];
+} Map;
+
+INLINE void decompose(const Map* map, int* positions, int index, const int first, const int end) {
+  UNROLL for (int loop = first; loop < end - 1; ++loop) positions[loop] = peel(&index, map->loops[loop]);
+  positions[end - 1] = index;
+}
+
+INLINE int displacement(const Map* map, const int* positions, const int operand) {
+  int sum = 0;
+  UNROLL for (int loop = 0; loop < LOOPS; ++loop) sum += positions[loop] * map->strides[operand][loop];
+  return sum;
+}
+
+#define AT(operand) (START(tensor##operand) + displacement(&scalars, positions, operand))
+
+#if REDUCTIONS == 0
+
+__kernel void map(TENSORS const Map scalars) {
+  const int index = get_global_id(0);
+  if (index >= scalars.kept) return;
+  int positions[LOOPS];
+  decompose(&scalars, positions, index, 0, LOOPS);
+  PROGRAM
+}
+
+#else
+
+// Bit r of MAXIMA says that reduction r is a maximum and not a sum.
+#define IS_MAXIMUM(reduction) ((MAXIMA >> (reduction)) & 1)
+
+INLINE floats combine(const int reduction, floats a, floats b) { return IS_MAXIMUM(reduction) ? larger(a, b) : a + b; }
+
+INLINE void store_total(const int reduction, __global float* pointer, floats total) {
+#if ALONG_REDUCED && VECTOR == 4
+  total = combine(reduction, total, total.zwxy);
+  *pointer = combine(reduction, total, total.yxwz).x;
+#else
+  STORE(float, pointer, total);
+#endif
+}
+
+#define ACCUMULATE(reduction, value) totals[reduction] = combine(reduction, totals[reduction], value)
+#define STORE_TOTAL(reduction, operand) \
+  store_total(reduction, AT(operand) + chunk * scalars.chunk_stride, totals[reduction])
+
+// A work-group reduces one chunk for several kept positions: each lane a strided share, then a tree over the lanes.
+// Neighbouring work-items read neighbouring addresses, and the order of the additions is fixed. Where there are several
+// chunks, a second launch of this kernel reduces their results.
+__kernel void map(TENSORS const Map scalars) {
+  __local floats shared[LARGEST_GROUP];
+  const int item = get_local_id(0), items = get_local_size(0), chunk = get_group_id(1);
+  const int lanes = min(scalars.lanes, items), width = items / lanes;
+  const int lane = ALONG_REDUCED ? item % lanes : item / width;
+  const int kept = get_group_id(0) * width + (ALONG_REDUCED ? item / lanes : item % width);
+  const int begin = chunk * scalars.chunk;
+  const int end = kept < scalars.kept ? begin + min(scalars.chunk, scalars.reduced - begin) : 0;
+
+  int positions[LOOPS] = {0};
+  decompose(&scalars, positions, kept, 0, KEPT_LOOPS);
+  floats totals[REDUCTIONS];
+  UNROLL for (int r = 0; r < REDUCTIONS; ++r) totals[r] = IS_MAXIMUM(r) ? -INFINITY : 0.0f;
+#pragma unroll LOADS_IN_FLIGHT
+  for (int index = begin + lane; index < end; index += lanes) {
+    decompose(&scalars, positions, index, KEPT_LOOPS, LOOPS);
+    PROGRAM
+  }
+
+  UNROLL for (int r = 0; r < REDUCTIONS; ++r) {
+    shared[item] = totals[r];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int step = items / 2; step > 0; step /= 2) {
+      if (lane < step && step < lanes) {
+        shared[item] = combine(r, shared[item], shared[item + (ALONG_REDUCED ? step : step * width)]);
+      }
+      barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    totals[r] = shared[item];
+  }
+  if (lane == 0 && kept < scalars.kept) {
+    STORE_TOTALS
+  }
+}
+
+#endif

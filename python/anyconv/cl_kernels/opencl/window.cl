@@ -1,0 +1,78 @@
+// A filter that slides over channels-last images. `input` and `output` are always those of the forward pass.
+
+typedef struct {
+  int y, x;
+} Pair;
+
+typedef struct {
+  Pair size, stride, dilation, pad, pad_end;
+} Filter;
+
+typedef struct {
+  Divisor height, width;
+  Divisor channels;  // of one group
+  int pixel_stride;
+} Image;
+
+typedef struct {
+  int batch, groups;
+  Image input, output;
+  Filter filter;
+} Window;
+
+typedef struct {
+  int image, y, x;
+} Pixel;
+
+// LIBDNN defines FILTER, and then loops over taps unroll and divisions by the stride fold.
+INLINE Filter filter_of(Window window) {
+#ifdef FILTER
+  const Filter filter = FILTER;
+  return filter;
+#else
+  return window.filter;
+#endif
+}
+
+INLINE Pixel pixel_at(Image image, int index) {
+  Pixel pixel;
+  pixel.x = peel(&index, image.width);
+  pixel.y = peel(&index, image.height);
+  pixel.image = index;
+  return pixel;
+}
+
+INLINE bool contains(Image image, int y, int x) {
+  return ((uint)y < (uint)image.height.value) & ((uint)x < (uint)image.width.value);
+}
+
+// Unsigned, so that offsets of pixels in the padding may wrap around and still add up.
+INLINE uint offset_of(Image image, uint index, uint y, uint x) {
+  return ((index * image.height.value + y) * image.width.value + x) * image.pixel_stride;
+}
+
+// The input position that a tap of an output position reads. It may lie in the padding.
+INLINE int input_y(Filter filter, int y, int tap) {
+  return y * filter.stride.y - filter.pad.y + tap * filter.dilation.y;
+}
+INLINE int input_x(Filter filter, int x, int tap) {
+  return x * filter.stride.x - filter.pad.x + tap * filter.dilation.x;
+}
+
+INLINE int exact_quotient(int position, int stride) { return position % stride == 0 ? position / stride : -1; }
+
+// The output position whose tap reads an input position. It is negative or past the end if there is none.
+INLINE int output_y(Filter filter, int y, int tap) {
+  return exact_quotient(y + filter.pad.y - tap * filter.dilation.y, filter.stride.y);
+}
+INLINE int output_x(Filter filter, int x, int tap) {
+  return exact_quotient(x + filter.pad.x - tap * filter.dilation.x, filter.stride.x);
+}
+
+// For kernels with one work-item for each VECTOR channels of each pixel. Returns false for the surplus ones.
+INLINE bool locate(Image image, int batch, Pixel* pixel, int* channel) {
+  int index = get_global_id(0) * VECTOR;
+  *channel = peel(&index, image.channels);
+  *pixel = pixel_at(image, index);
+  return pixel->image < batch;
+}

@@ -1,0 +1,121 @@
+"""Runs one claim on its own, without the compiler.
+
+Every tensor has a buffer of exactly its size, so that Oclgrind sees any access past it. Gaps and outputs start as NaN.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from anyconv.backends import Address, Layout, Refusal, Step, View
+from anyconv.graph import FLOAT, Edge, Node, Origin
+from anyconv.ops.primitives import MAP, Instruction, Program, Result
+
+
+def node_of(primitive, *arrays, **attrs):
+    """A node over new Edges (or the Edges given), and the arrays that those stand for."""
+    inputs = tuple(a if isinstance(a, Edge) else Edge(a.shape, a.dtype) for a in arrays)
+    specs = primitive.infer(*inputs, **attrs)
+    outputs = tuple(Edge(*spec) for spec in (specs if isinstance(specs, list) else [specs]))
+    values = {edge: a for edge, a in zip(inputs, arrays, strict=True) if not isinstance(a, Edge)}
+    return Node(primitive, inputs, outputs, attrs, Origin(), (primitive.name,)), values
+
+
+def map_of(arrays, instructions, results, axes=(), dtypes=None, shape=None):
+    """A MAP whose first instructions read its inputs, in order."""
+    reads = [Instruction("input", (), index) for index in range(len(arrays))]
+    program = Program((*reads, *(Instruction(*i) for i in instructions)), tuple(Result(*r) for r in results), axes)
+    shape = np.broadcast_shapes(*(a.shape for a in arrays)) if shape is None else shape
+    return node_of(MAP, *arrays, program=program, shape=shape, dtypes=dtypes or (FLOAT,) * len(results))
+
+
+def small_integers(*shape, seed=0):
+    """Every order of summing their products gives the same float."""
+    return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(np.float32)
+
+
+def strided(flat, view):
+    strides = [stride * flat.itemsize for stride in view.strides]
+    return np.lib.stride_tricks.as_strided(flat[view.offset :], view.shape, strides)
+
+
+class Rig:
+    """A Builder and its Surroundings. `skew` misaligns every tensor, and leaves gaps between an image's pixels."""
+
+    def __init__(self, engine, values, *, skew=0, epilogue=None, orders=None):
+        self.engine, self.values, self.skew, self.follower, self.orders = engine, values, skew, epilogue, orders or {}
+        self.steps, self.contents, self.outputs = [], {}, {}
+
+    def epilogue(self, node):
+        return self.follower
+
+    def is_static(self, edge):
+        return False
+
+    def place(self, shape, dtype, order=None, gap=0, offset=0):
+        padded = (shape[0], shape[1] + gap, *shape[2:]) if gap else shape
+        view = View.new(self.engine.space, padded, dtype, order)._replace(shape=shape, offset=offset)
+        count = offset + math.prod(padded)
+        view.buffer.nbytes = count * dtype.itemsize
+        self.contents[view.buffer] = np.full(count, np.nan if dtype == FLOAT else 1, dtype)
+        return view
+
+    def _room(self, edge, layout):
+        if layout is Layout.IMAGE or (layout is Layout.ANY and edge.ndim == 4 and edge not in self.orders):
+            return self.place(edge.shape, edge.dtype, (0, 2, 3, 1), self.skew, self.skew)
+        return self.place(edge.shape, edge.dtype, self.orders.get(edge) if layout is Layout.ANY else None, 0, self.skew)
+
+    def read(self, edge, layout=Layout.ANY):
+        view = self._room(edge, layout)
+        strided(self.contents[view.buffer], view)[...] = self.values[edge]
+        return view
+
+    def write(self, edge, layout=Layout.ANY):
+        self.outputs[edge] = self._room(edge, layout)
+        return self.outputs[edge]
+
+    def scratch(self, shape, dtype=FLOAT):
+        return self.place(shape, dtype)
+
+    def add(self, kernel, reads, writes, label=None):
+        hash(kernel)
+        self.steps.append(Step(kernel, tuple(reads), tuple(writes)))
+
+    def claims(self, node, backend=None):
+        entries = [entry for entry in self.engine.implementations[node.op] if backend in (None, entry.backend)]
+        answers = [entry.claims(node, self) for entry in entries]
+        claims = [claim for answer in answers if not isinstance(answer, Refusal) for claim in answer]
+        return sorted(claims, key=lambda claim: claim.seconds)
+
+    def link(self):
+        addresses = {buffer: Address(False, slot, 0) for slot, buffer in enumerate(self.contents)}
+        self.blocks = [self.engine.space.upload(flat) for flat in self.contents.values()]
+        return self.engine.link(self.steps, addresses)
+
+    def execute(self):
+        """The outputs, once it has been checked that nothing around them was written."""
+        segment = self.link()
+        assert segment.run(segment.bind([]), self.blocks, []) is None
+        blocks, results = dict(zip(self.contents, self.blocks, strict=True)), []
+        for view in self.outputs.values():
+            before = self.contents[view.buffer]
+            after = self.engine.space.download(blocks[view.buffer], before.shape, before.dtype)
+            results.append(strided(after, view).copy())
+            strided(after, view)[...] = strided(before, view)
+            np.testing.assert_array_equal(after, before)
+        return results
+
+
+def run(engine, node, values, backend=None, choose=lambda claims: claims[0], **options):
+    """The outputs of the cheapest claim, or of the one that `choose` picks."""
+    rig = Rig(engine, values, **options)
+    choose(rig.claims(node, backend)).emit(rig)
+    return rig.execute()
+
+
+def limited(engine, **limits):
+    """An engine on the same device that believes in other limits, which are never above the real ones."""
+    for name in ("group_size", "local_bytes"):
+        limits[name] = min(limits.get(name, math.inf), getattr(engine.limits, name))
+    return type(engine)(engine.context, engine.device, engine.name, replace(engine.limits, **limits))
