@@ -1,0 +1,25 @@
+"""ONNX files, in and out.
+
+    file ─ reader, opsets, parameters ─> Network ─ model, batching ─> operators on a tape
+    Layer.forward ─ recorder, sizes, probes ─> Network ─ writer, opsets ─> file
+
+Only `reader` and `writer` import the onnx package, and they are imported on first use.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .model import OnnxModel
+
+if TYPE_CHECKING:
+    from .reader import Source
+
+__all__ = ["OnnxModel", "load"]
+
+
+def load(source: Source) -> OnnxModel:
+    """An ONNX model as a trainable Layer. `source` is a path, the file's bytes or an `onnx.ModelProto`."""
+    from .reader import read
+
+    return OnnxModel(*read(source))

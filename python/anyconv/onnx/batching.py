@@ -1,0 +1,216 @@
+"""Running a file that declares a batch of 1 on any batch.
+
+The network is traced for one sample and for the whole batch, side by side. The batch is safe if each tensor of the
+second trace is the first's with the samples along one axis, and no primitive mixes them. A Reshape whose target has
+the batch of 1 written into it gets that entry multiplied.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import ShapeError
+from ..graph import FLOAT, Constant, Edge, Node, Origin, Primitive, Shape, Tape, shape_error
+from ..ops.functional.arguments import call as call_operator
+from ..ops.primitives import AVG_POOL, CONV, CONV_INPUT_GRAD, MATMUL, MAX_POOL, views
+from ..ops.primitives.normalization import LOG_SOFTMAX, NORMALIZE, SOFTMAX
+from ..ops.primitives.reduction import MAX, SUM
+from ..ops.primitives.scalar import Function
+from .network import Call, Network
+
+
+class Batching:
+    """The operands of a network's calls, for inputs whose batch may not be the declared one."""
+
+    def __init__(self, network: Network, inputs: Mapping[str, Edge], prefix: str) -> None:
+        # A subclass of int is the size of a dynamic axis in an export, which stands for any size.
+        batches = {
+            port.name: size
+            for port in network.inputs
+            if port.shape and port.shape[0] == 1 and (type(size := inputs[port.name].shape[0]) is not int or size != 1)
+        }
+        self._batch = next(iter(batches.values()), 1)
+        if len({int(size) for size in batches.values()}) > 1:
+            raise shape_error(f"needs one batch size for all its inputs, got {batches}.")
+        self._factors: dict[str, list[bool]] = {}
+        if batches:
+            self._factors = _Proof(max(int(self._batch), 2)).run(network, inputs, set(batches), prefix)
+
+    def operands(self, call: Call, edges: Mapping[str, Edge]) -> list[Edge | None]:
+        return _widened(call.operands(edges), self._factors.get(call.outputs[0]), self._batch)
+
+
+def _widened(operands: list[Edge | None], is_batch: list[bool] | None, batch: int) -> list[Edge | None]:
+    if is_batch is None:
+        return operands
+    return [operands[0], call_operator("Mul", operands[1], [batch if chosen else 1 for chosen in is_batch])]
+
+
+class _Place(NamedTuple):
+    """Position i along `axis` belongs to sample `i // run % batch`."""
+
+    axis: int
+    run: int = 1
+
+
+class _Proof:
+    def __init__(self, batch: int) -> None:
+        self.batch = batch
+        self.places: dict[Edge, _Place] = {}  # of the edges that depend on the samples
+
+    def run(
+        self, network: Network, inputs: Mapping[str, Edge], batched: set[str], prefix: str
+    ) -> dict[str, list[bool]]:
+        """For each Reshape that must be widened, by its output: which entry of its target holds the batch."""
+        one, many = dict(network.stored), dict(network.stored)
+        for name, edge in inputs.items():
+            shape = tuple(map(int, edge.shape))
+            one[name] = many[name] = Constant(edge.array) if isinstance(edge, Constant) else Edge(shape, edge.dtype)
+            if name in batched:
+                one[name], many[name] = (Edge((size, *shape[1:]), edge.dtype) for size in (1, self.batch))
+                self.places[many[name]] = _Place(0)
+        factors, outputs = {}, {port.name for port in network.outputs}
+        with Tape().active() as tape:
+            for call in network.calls:
+                with tape.within(Origin(prefix + call.name, call.op)):
+                    single_operands, operands = call.operands(one), call.operands(many)
+                    singles = call.apply(single_operands)
+                    if call.op == "Reshape" and (is_batch := self._fixed_batch(call, one, many, singles)):
+                        factors[call.outputs[0]] = is_batch
+                        operands = _widened(operands, is_batch, self.batch)
+                    tape.nodes.clear()
+                    results = self._apply(call, single_operands, operands, tape)
+                    for name, edge in results.items():
+                        self._compare(singles[name].shape, edge, own_axis=name in outputs and bool(factors))
+                one.update(singles)
+                many.update(results)
+        return factors
+
+    def _refusal(self, reason: str) -> ShapeError:
+        return shape_error(f"{reason}, so this model, which declares a batch of 1, takes only one sample at a time.")
+
+    def _fixed_batch(
+        self, call: Call, one: Mapping[str, Edge], many: Mapping[str, Edge], singles: Mapping[str, Edge]
+    ) -> list[bool] | None:
+        x, target, single_target = many[call.inputs[0]], many[call.inputs[1]], one[call.inputs[1]]
+        if x not in self.places or not isinstance(target, Constant) or not isinstance(single_target, Constant):
+            return None
+        if target.ndim != 1 or not np.array_equal(target.array, single_target.array):
+            return None  # the target follows the batch already
+        place, shape = self.places[x], singles[call.outputs[0]].shape
+        before = math.prod(x.shape[: place.axis + 1]) // (self.batch * place.run)
+        axis = next((axis for axis in range(len(shape)) if math.prod(shape[:axis]) == before), None)
+        if axis is None:
+            raise self._refusal("leaves no axis for the batch")
+        return [index == axis for index in range(len(shape))] if target.array[axis] > 0 else None
+
+    def _apply(
+        self, call: Call, singles: list[Edge | None], operands: list[Edge | None], tape: Tape
+    ) -> dict[str, Edge]:
+        if not any(operand in self.places for operand in operands):
+            return call.apply(operands)
+        if any(map(_counts_samples, singles, operands)):
+            raise self._refusal("computes with the batch size")
+        try:
+            results = call.apply(operands)
+        except ShapeError as error:
+            raise ShapeError(
+                f"{error} This model declares a batch of 1, and takes only one sample at a time."
+            ) from None
+        for node in tape.nodes:
+            if any(edge in self.places for edge in node.inputs):
+                rule = _Proof._elementwise if isinstance(node.op, Function) else _RULES.get(node.op)
+                place = rule(self, node) if rule else None
+                if place is None:
+                    raise self._refusal("would mix the samples of a batch")
+                self.places.update(dict.fromkeys(node.outputs, place))
+        return results
+
+    def _compare(self, single: Shape, edge: Edge, *, own_axis: bool) -> None:
+        place = self.places.get(edge)
+        if place is None:
+            return
+        if edge.shape != tuple(size * self.batch if axis == place.axis else size for axis, size in enumerate(single)):
+            raise self._refusal(f"gives shape {single} for one sample but {edge.shape} for {self.batch}")
+        if own_axis and single[place.axis] != 1:
+            raise self._refusal("leaves no axis for the batch")
+
+    # The rules: where a node's outputs have the samples, or None if it mixes them.
+
+    def _elementwise(self, node: Node) -> _Place | None:
+        output, found = node.output, set()
+        for edge in node.inputs:
+            if place := self.places.get(edge):
+                found.add(place._replace(axis=place.axis + output.ndim - edge.ndim))
+        place = found.pop()
+        others = [edge for edge in node.inputs if edge not in self.places]
+        return place if not found and all(_is_even(edge, place.axis - output.ndim) for edge in others) else None
+
+    def _along_other_axes(self, node: Node) -> _Place | None:
+        place = self._elementwise(node)
+        return None if place is None or place.axis in node.attrs["axes"] else place
+
+    def _per_image(self, node: Node) -> _Place | None:
+        place = self.places.get(node.inputs[0])
+        return place if place and place.axis == 0 and self.places.keys().isdisjoint(node.inputs[1:]) else None
+
+    def _matmul(self, node: Node) -> _Place | None:
+        left, right = (self.places.get(edge) for edge in node.inputs)
+        if (left and left.axis == 2) or (right and right.axis == 1):  # along the sum
+            return None
+        return None if left and right and left != right else left or right
+
+    def _reshape(self, node: Node) -> _Place | None:
+        (x,), shape = node.inputs, node.output.shape
+        stride = self.places[x].run * math.prod(x.shape[self.places[x].axis + 1 :])
+        for axis, size in enumerate(shape):
+            run, rest = divmod(stride, math.prod(shape[axis + 1 :]))
+            if not rest and size % (run * self.batch) == 0:
+                return _Place(axis, run)
+        return None
+
+    def _permute(self, node: Node) -> _Place:
+        place = self.places[node.inputs[0]]
+        return place._replace(axis=node.attrs["order"].index(place.axis))
+
+    def _slice(self, node: Node) -> _Place | None:
+        place = self.places[node.inputs[0]]
+        return place if node.attrs["region"][place.axis] == range(node.inputs[0].shape[place.axis]) else None
+
+    def _assemble(self, node: Node) -> _Place | None:
+        place = self._elementwise(node)
+        whole = place and all(
+            region[place.axis] == range(node.output.shape[place.axis]) for region in node.attrs["regions"]
+        )
+        return place if whole else None
+
+
+def _is_even(edge: Edge, axis_from_end: int) -> bool:
+    """Whether every sample meets the same values of a tensor that does not depend on the samples."""
+    if edge.ndim < -axis_from_end or edge.shape[axis_from_end] == 1:
+        return True
+    return isinstance(edge, Constant) and bool((edge.array == edge.array.take([0], axis_from_end)).all())
+
+
+def _counts_samples(single: Edge | None, many: Edge | None) -> bool:
+    """Whether an operand is a float constant whose values, and not just their number, change with the batch."""
+    if single is many or not isinstance(single, Constant) or not isinstance(many, Constant) or many.dtype != FLOAT:
+        return False
+    fits = single.ndim == many.ndim and all(a in (1, b) for a, b in zip(single.shape, many.shape, strict=True))
+    return not fits or not np.array_equal(np.broadcast_to(single.array, many.shape), many.array, equal_nan=True)
+
+
+_RULES: dict[Primitive, Callable[[_Proof, Node], _Place | None]] = {
+    **dict.fromkeys((CONV, CONV_INPUT_GRAD, MAX_POOL, AVG_POOL), _Proof._per_image),
+    **dict.fromkeys((SUM, MAX, SOFTMAX, LOG_SOFTMAX, NORMALIZE), _Proof._along_other_axes),
+    MATMUL: _Proof._matmul,
+    views.RESHAPE: _Proof._reshape,
+    views.PERMUTE: _Proof._permute,
+    views.BROADCAST: _Proof._elementwise,
+    views.SLICE: _Proof._slice,
+    views.ASSEMBLE: _Proof._assemble,
+}

@@ -1,0 +1,112 @@
+"""Saving a model as ONNX: its inputs and outputs, and the way to its Network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..files import PathLike
+from ..graph import FLOAT
+from ..graph.arrays import edge_type
+from ..layers.layer import Layer
+from ..layers.ports import Port
+from . import probes
+from .model import OnnxModel
+from .network import Call, Network
+from .writer import write
+
+
+def export(model: Layer, path: PathLike, input_shapes: Any, output_names: Sequence[str] | None) -> None:
+    declared = model._output_ports()
+    if isinstance(model, OnnxModel) and input_shapes is None and _declares_everything(model._network):
+        network, inputs = model._network, model._network.inputs
+    else:
+        inputs = _inputs(model, input_shapes)
+        network = probes.record(model, inputs)
+    outputs = _outputs(network.outputs, declared, output_names)
+    write(_with_ports(network, inputs, outputs), model.layer_type, model.metadata, path)
+
+
+def _declares_everything(network: Network) -> bool:
+    """Then there is nothing to learn from a trace. A cut does not declare its new outputs."""
+    return all(port.dtype is not None for port in (*network.inputs, *network.outputs))
+
+
+def _inputs(model: Layer, shapes: Any) -> tuple[Port, ...]:
+    signature = model._traces.structure(model).signature
+    example = 'such as input_shapes=[("batch", 3, 224, 224)]'
+    if shapes is None:
+        if not signature.ports or any(port.shape is None for port in signature.ports):
+            raise ModelError(f"To save {model.layer_type} as ONNX, give a shape for each input, {example}.")
+        shapes = [
+            [size or f"{port.name}_{axis}" for axis, size in enumerate(port.shape or ())] for port in signature.ports
+        ]
+    if not isinstance(shapes, (list, tuple)) or not all(isinstance(shape, (list, tuple)) for shape in shapes):
+        raise ModelError(f"`input_shapes` is a list with a shape for each input, {example}; got {shapes!r}.")
+    for size in (size for shape in shapes for size in shape):
+        if not (size if isinstance(size, str) else isinstance(size, (int, np.integer)) and size > 0):
+            raise ModelError(f"A size in `input_shapes` is a positive integer or a name, {example}; got {size!r}.")
+    signature.match([0] * len(shapes))  # raises unless `forward` takes so many
+    types = {port.name: port.dtype for port in signature.ports if port.dtype is not None}
+    return tuple(
+        Port(name, tuple(size if isinstance(size, str) else int(size) for size in shape), types.get(name, FLOAT))
+        for name, shape in zip(signature.names(len(shapes)), shapes, strict=True)
+    )
+
+
+def _outputs(found: Sequence[Port], declared: Sequence[Port] | None, names: Sequence[str] | None) -> tuple[Port, ...]:
+    count = len(found)
+    if declared is None:
+        declared = [Port(f"output_{index}" if count > 1 else "output") for index in range(count)]
+    if names is None:
+        names = [port.name for port in declared]
+    elif (
+        isinstance(names, str)
+        or not all(name and isinstance(name, str) for name in names)
+        or not len(names) == len(set(names)) == count
+    ):
+        raise ModelError(f"`output_names` must list {count} distinct names, one for each output; got {names!r}.")
+    return tuple(
+        Port(name, port.shape, port.dtype if given.dtype is None else given.dtype)
+        for name, port, given in zip(names, found, declared, strict=True)
+    )
+
+
+def _with_ports(network: Network, inputs: Sequence[Port], outputs: Sequence[Port]) -> Network:
+    """The network with these names and types at its ends. Inside, it computes in the types that Edges have."""
+    sources = {port.name: old.name for port, old in zip(inputs, network.inputs, strict=True)}
+    for port, old in zip(outputs, network.outputs, strict=True):
+        if sources.setdefault(port.name, old.name) != old.name:
+            raise ModelError(f'"{port.name}" cannot name both an input and an output. Give other `output_names`.')
+
+    # First move every tensor out of the way of the ports' names; then give those names, or join them by a call.
+    names = network.names()
+    clashes = [name for name in sources if name in names]
+    for name in sources:
+        names.fresh(name)
+    aside = {name: names.fresh(name) for name in clashes}
+    network = network.renamed(aside)
+    direct: dict[str, str] = {}
+    before, after = [], []
+    for port, old in zip(inputs, network.inputs, strict=True):
+        if port.dtype is None or port.dtype == edge_type(port.dtype):
+            direct[old.name] = port.name
+        else:
+            before.append(Call("Cast", f"{port.name}/cast", (port.name,), (old.name,), {"to": edge_type(port.dtype)}))
+    named = {port.name for port in inputs}
+    for port, old in zip(outputs, network.outputs, strict=True):
+        if port.name in named:
+            continue
+        named.add(port.name)
+        if port.dtype is not None and port.dtype != edge_type(port.dtype):
+            after.append(Call("Cast", f"{port.name}/cast", (old.name,), (port.name,), {"to": port.dtype}))
+        elif old.name in direct or old.name in network.stored:
+            after.append(Call("Identity", f"{port.name}/identity", (old.name,), (port.name,)))
+        else:
+            direct[old.name] = port.name
+    network = replace(network, calls=(*before, *network.calls, *after)).renamed(direct)
+    return replace(network, inputs=tuple(inputs), outputs=tuple(outputs))

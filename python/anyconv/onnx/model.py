@@ -1,0 +1,141 @@
+"""A loaded model: a Layer whose `forward` replays the file's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from typing import Any
+
+from .. import ops
+from ..errors import ModelError
+from ..graph import Constant, Edge, Origin, State, as_edge, current_tape, shape_error, unsupported
+from ..graph.arrays import edge_type
+from ..layers import summary
+from ..layers.layer import Layer
+from ..layers.normalization import uses_batch_statistics
+from ..layers.ports import Port
+from ..layers.weights import some
+from ..ops.primitives.scalar import single_value
+from .batching import Batching
+from .network import Call, Network
+
+
+class OnnxModel(Layer):
+    """What `ac.load` returns. Its parameters have the names of the file's tensors."""
+
+    def __init__(self, network: Network, metadata: Mapping[str, str]) -> None:
+        super().__init__()
+        self._network = network
+        self.metadata = dict(metadata)
+
+    def cut(self, outputs: Sequence[str]) -> OnnxModel:
+        """The part that computes the named tensors. It shares its parameters with this model."""
+        network = self._network
+        if isinstance(outputs, str) or not outputs or not all(isinstance(name, str) for name in outputs):
+            raise ModelError(f"`outputs` is a list of one or more tensor names, got {outputs!r}.")
+        if len(set(outputs)) < len(outputs):
+            raise ModelError(f"`outputs` names a tensor twice: {list(outputs)}.")
+        known = network.names()
+        for name in outputs:
+            if not name or name not in known:
+                similar = get_close_matches(name, [each for call in network.calls for each in call.outputs])
+                hint = f" Similar names: {some(similar)}." if similar else ""
+                raise ModelError(f'The model has no tensor "{name}".{hint} `summary()` lists them all.')
+        declared = {port.name: port for port in network.outputs}
+        part = network.up_to([declared.get(name, Port(name)) for name in outputs])
+        used = part.used()
+        return OnnxModel(replace(part, inputs=tuple(port for port in part.inputs if port.name in used)), self.metadata)
+
+    def forward(self, *inputs: Any) -> Edge | tuple[Edge, ...]:
+        network, tape = self._network, current_tape()
+        if len(inputs) != len(network.inputs):
+            raise shape_error(f"takes the inputs {[port.name for port in network.inputs]}, got {len(inputs)}.")
+        given = {port.name: _accept(port, as_edge(edge)) for port, edge in zip(network.inputs, inputs, strict=True)}
+        prefix = f"{tape.origin.layer}." if tape.origin.layer else ""
+        batching = Batching(network, given, prefix)
+        edges = {**network.stored, **given}
+        for call in network.calls:
+            with tape.within(Origin(prefix + call.name, call.op, tape.origin.pin)):
+                operands = batching.operands(call, edges)
+                if tape.training and call.op in _IN_TRAINING:
+                    results = _IN_TRAINING[call.op](call, operands)
+                else:
+                    results = call.apply(operands)
+                summary.note_node(self, results, operands)
+            edges.update(results)
+        tape.named.update({prefix + name: edge for name, edge in edges.items()})
+        outputs = tuple(edges[port.name] for port in network.outputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _describe(self) -> str:
+        inputs, outputs = ([port.name for port in ports] for ports in (self._network.inputs, self._network.outputs))
+        return f"inputs={inputs}, outputs={outputs}, nodes={len(self._network.calls)}"
+
+    def _own_states(self) -> dict[str, State]:
+        return {name: edge for name, edge in self._network.stored.items() if isinstance(edge, State)}
+
+    def _input_ports(self) -> tuple[Port, ...]:
+        return self._network.inputs
+
+    def _takes_more_inputs(self) -> bool:
+        return False
+
+    def _output_ports(self) -> tuple[Port, ...]:
+        return self._network.outputs
+
+    def _example_shape(self) -> tuple[int, ...] | None:
+        if len(self._network.inputs) != 1 or (shape := self._network.inputs[0].shape) is None:
+            return None
+        return tuple(size if isinstance(size, int) else 256 if axis else 1 for axis, size in enumerate(shape))
+
+
+def _fits(declared: Sequence[int | str | None], shape: Sequence[int]) -> bool:
+    """A declared batch of 1 is no limit."""
+    return len(declared) == len(shape) and all(
+        not isinstance(wanted, int) or wanted == int(size) or (axis == 0 and wanted == 1)
+        for axis, (wanted, size) in enumerate(zip(declared, shape, strict=True))
+    )
+
+
+def _accept(port: Port, edge: Edge) -> Edge:
+    """The input in its declared type, if it has the declared shape. The error says what it looks like instead."""
+    shape = edge.shape
+    if port.shape is not None and not _fits(port.shape, shape):
+        guesses = {
+            "It looks like one sample with no batch axis: add one with x[None].": (1, *shape),
+            "It looks like a batch with no channel axis: add one with x[:, None].": (*shape[:1], 1, *shape[1:]),
+            "It looks like NHWC; the channel axis comes second (NCHW).": (*shape[:1], *shape[-1:], *shape[1:-1]),
+            "It looks like NCHW; this model has the channel axis last (NHWC).": (*shape[:1], *shape[2:], *shape[1:2]),
+            "It looks like one HWC image: use x.transpose(2, 0, 1)[None].": (1, *shape[-1:], *shape[:-1]),
+        }
+        hint = next((f" {guess}" for guess, mended in guesses.items() if _fits(port.shape, mended)), "")
+        wanted = ", ".join(
+            "batch" if (axis, size) == (0, 1) else str(size or "?") for axis, size in enumerate(port.shape)
+        )
+        raise shape_error(f'expects a shape of ({wanted}) for its input "{port.name}", got {shape}.{hint}')
+    if port.dtype is None or edge.dtype == edge_type(port.dtype):
+        return edge
+    return ops.cast(edge, edge_type(port.dtype))
+
+
+def _batch_norm(call: Call, operands: Sequence[Any]) -> dict[str, Edge]:
+    x, scale, bias, mean, variance = operands
+    if not uses_batch_statistics(scale, bias):
+        return call.apply(operands)
+    momentum, epsilon = 1 - call.attrs.get("momentum", 0.9), call.attrs.get("epsilon", 1e-5)
+    return {call.outputs[0]: ops.batch_norm(x, mean, variance, scale, bias, True, momentum, epsilon)}
+
+
+def _dropout(call: Call, operands: Sequence[Any]) -> dict[str, Edge]:
+    x, ratio, *_ = *operands, None
+    probability = 0.5 if ratio is None else single_value(ratio)
+    if probability is None:
+        raise unsupported("takes its ratio from the data; it must be a constant.")
+    return {call.outputs[0]: x if isinstance(x, Constant) else ops.dropout(x, probability)}
+
+
+_IN_TRAINING: dict[str, Callable[[Call, Sequence[Any]], dict[str, Edge]]] = {
+    "BatchNormalization": _batch_norm,
+    "Dropout": _dropout,
+}

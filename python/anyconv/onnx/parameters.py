@@ -1,0 +1,137 @@
+"""Which of a file's tensors are parameters and running statistics. ONNX does not say; their use does."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..graph import FLOAT, Constant, Edge, Origin, Parameter, Shape, State, Tape
+from .network import Call, Network
+
+# The positions at which an operator takes weights and biases.
+_WEIGHTS = {
+    "BatchNormalization": (1, 2),
+    "Conv": (1, 2),
+    "ConvTranspose": (1, 2),
+    "Gemm": (0, 1, 2),
+    "InstanceNormalization": (1, 2),
+    "LayerNormalization": (1, 2),
+    "MatMul": (0, 1),
+    "PRelu": (1,),
+}
+_STATISTICS = {"BatchNormalization": (3, 4)}
+# Operators through which a stored tensor is still that tensor.
+_VIEWS = frozenset({"Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+
+
+class _View(NamedTuple):
+    source: str
+    edge: Edge
+
+
+class _Channels(NamedTuple):
+    """Where a product has its channels: how many there are, and how many axes follow."""
+
+    count: int
+    trailing: int
+
+
+def with_parameters(network: Network) -> Network:
+    """The network with Parameters and States in place of the Constants that are used as such."""
+    network = _with_own_statistics(network)
+    views = _views(network)
+    weights = {name for call in network.calls for name in _at(call, _WEIGHTS)} | _written_out(network, views)
+    statistics = {name for call in network.calls for name in _at(call, _STATISTICS)}
+    kinds = {
+        views[name].source: kind
+        for kind, names in ((State, statistics), (Parameter, weights))
+        for name in names & views.keys()
+    }
+    stored = {
+        name: kinds[name](edge.array) if name in kinds and isinstance(edge, Constant) and edge.dtype == FLOAT else edge
+        for name, edge in network.stored.items()
+    }
+    return replace(network, stored=stored)
+
+
+def _at(call: Call, positions: dict[str, tuple[int, ...]]) -> list[str]:
+    return [name for position, name in enumerate(call.inputs) if position in positions.get(call.op, ())]
+
+
+def _with_own_statistics(network: Network) -> Network:
+    """Some exporters store equal tensors once. Statistics that are shared in this way get copies, to be updated."""
+    users: dict[str, set[tuple[object, ...]]] = defaultdict(set)
+    for call in network.calls:
+        for position, name in enumerate(call.inputs):
+            users[name].add((call.op, call.inputs[1:], position))
+    names, stored, calls = network.names(), dict(network.stored), []
+    for call in network.calls:
+        inputs = list(call.inputs)
+        for position in _STATISTICS.get(call.op, ()):
+            if (shared := inputs[position]) in stored and len(users[shared]) > 1:
+                inputs[position] = names.fresh(shared)
+                stored[inputs[position]] = stored[shared]
+        calls.append(replace(call, inputs=tuple(inputs)))
+    return replace(network, calls=tuple(calls), stored=stored).up_to(network.outputs)
+
+
+def _views(network: Network) -> dict[str, _View]:
+    """The stored tensors, and those that only rearrange one."""
+    views = {name: _View(name, edge) for name, edge in network.stored.items()}
+    with Tape().active() as tape:
+        for call in network.calls:
+            if call.op in _VIEWS and all(name in views for name in call.inputs):
+                with tape.within(Origin(call.name, call.op)):
+                    for name, edge in call.apply([views[name].edge for name in call.inputs]).items():
+                        views[name] = _View(views[call.inputs[0]].source, edge)
+    return views
+
+
+def _written_out(network: Network, views: dict[str, _View]) -> set[str]:
+    """Biases that are written as Add, and the scales and shifts of normalisations that are written as Mul and Add."""
+    producers = {name: call for call in network.calls for name in call.outputs}
+    found: set[str] = set()
+    for call in network.calls:
+        if call.op not in ("Add", "Mul"):
+            continue
+        for computed, name in (call.inputs, call.inputs[::-1]):
+            if name not in views or computed not in producers:
+                continue
+            before, shape = producers[computed], views[name].edge.shape
+            is_vector = math.prod(shape) == max(shape, default=0) > 1
+            if call.op == "Mul":
+                trains = is_vector and _normalises(before, producers)
+            elif before.op == "Mul":
+                trains = is_vector and not found.isdisjoint(before.inputs)
+            else:
+                trains = _fits(shape, _unbiased_channels(before, views))
+            if trains:
+                found.add(name)
+    return found
+
+
+def _normalises(call: Call, producers: dict[str, Call]) -> bool:
+    if call.op == "Div":
+        return call.inputs[1] in producers and producers[call.inputs[1]].op == "Sqrt"
+    return call.op.endswith("Normalization")
+
+
+def _unbiased_channels(call: Call, views: dict[str, _View]) -> _Channels | None:
+    """For a product with a stored weight and no bias of its own."""
+    if len(call.inputs) != 2 or call.inputs[1] not in views or len(shape := views[call.inputs[1]].edge.shape) < 2:
+        return None
+    return {
+        "Conv": _Channels(shape[0], len(shape) - 2),
+        "ConvTranspose": _Channels(shape[1] * call.attrs.get("group", 1), len(shape) - 2),
+        "Gemm": _Channels(shape[0 if call.attrs.get("transB") else 1], 0),
+        "MatMul": _Channels(shape[-1], 0),
+    }.get(call.op)
+
+
+def _fits(shape: Shape, channels: _Channels | None) -> bool:
+    """Whether a tensor has one value for each channel, as a bias has and an anchor grid or a scalar has not."""
+    if channels is None or len(shape) <= channels.trailing:
+        return False
+    return shape[-1 - channels.trailing] == math.prod(shape) == channels.count

@@ -1,0 +1,197 @@
+"""From an ONNX file to a Network, which keeps nothing of the protobuf."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+import onnx
+from onnx import AttributeProto, TensorProto
+
+from ..errors import ModelError, UnsupportedError
+from ..files import PathLike, diagnose
+from ..graph import Array, Constant, DType, Edge
+from ..graph.arrays import clean, edge_type
+from ..layers.ports import Port
+from .network import Call, Names, Network, in_order
+from .opsets import OLDEST, upgrade
+from .parameters import with_parameters
+from .support import require_supported
+
+Source = PathLike | bytes | bytearray | memoryview | onnx.ModelProto
+
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_TYPES: dict[int, DType] = {
+    TensorProto.FLOAT: np.dtype(np.float32),
+    TensorProto.DOUBLE: np.dtype(np.float64),
+    TensorProto.FLOAT16: np.dtype(np.float16),
+    TensorProto.BOOL: np.dtype(np.bool_),
+    **{
+        getattr(TensorProto, f"{kind}{bits}"): np.dtype(f"{kind.lower()}{bits}")
+        for kind in ("INT", "UINT")
+        for bits in (8, 16, 32, 64)
+    },
+}
+_TYPE_ATTRIBUTES = {("Cast", "to")}  # integers that stand for element types
+
+
+def read(source: Source) -> tuple[Network, dict[str, str]]:
+    """The network and the metadata."""
+    model, folder = _parse(source)
+    if model.functions:
+        model = _inline_functions(model)
+    graph, opset = model.graph, _opset(model)
+    if graph.sparse_initializer:
+        raise UnsupportedError(
+            f'"{graph.sparse_initializer[0].values.name}" is a sparse tensor, which is not supported.'
+        )
+
+    stored: dict[str, Edge] = {}
+    for tensor in graph.initializer:
+        if tensor.name in stored:
+            raise ModelError(f'The model has two initializers named "{tensor.name}".')
+        stored[tensor.name] = Constant(_array(tensor, f'Initializer "{tensor.name}"', folder))
+    inputs = tuple(_port(value) for value in graph.input if value.name not in stored)
+    outputs = tuple(_port(value) for value in graph.output)
+    if len({port.name for port in inputs}) < len(inputs):
+        raise ModelError(f"The model names an input twice: {[port.name for port in inputs]}.")
+
+    given = [*stored, *(port.name for port in inputs)]
+    calls = in_order(_calls(graph.node, opset, folder), given, [port.name for port in outputs])
+    network = upgrade(Network(calls, stored, inputs, outputs), opset).up_to(outputs)
+    network = require_supported(network)
+    return with_parameters(network), {entry.key: entry.value for entry in model.metadata_props}
+
+
+def _parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, and the folder that its external data lies in."""
+    folder, what, contents = None, "The model", None
+    if isinstance(source, (str, os.PathLike)):
+        folder, what, contents = Path(source).absolute().parent, f'"{source}"', Path(source).read_bytes()
+    elif isinstance(source, (bytes, bytearray, memoryview)):
+        contents = bytes(source)
+    elif not isinstance(source, onnx.ModelProto):
+        raise ModelError(f"An ONNX model comes as a path, bytes or an onnx.ModelProto, got {type(source).__name__}.")
+
+    def damaged(reason: str) -> ModelError:
+        return ModelError(
+            f"{what} is not a whole ONNX file: {(contents is not None and diagnose(contents)) or reason}."
+        )
+
+    try:
+        model = source if isinstance(source, onnx.ModelProto) else onnx.ModelProto.FromString(contents or b"")
+    except DecodeError:
+        if contents is not None and contents[8:10] == b'{"':
+            raise damaged("it is a safetensors file, which holds only weights; give it to load_state_dict") from None
+        raise damaged("it is cut off, damaged or of another format") from None
+    if not model.graph.output:
+        raise damaged("it has no graph with outputs, so it may be cut off or of another format")
+    if not model.opset_import:
+        raise damaged("it names no opset, so it may be cut off")
+    names = [
+        value.name for values in (model.graph.input, model.graph.output, model.graph.initializer) for value in values
+    ]
+    names += [
+        text for node in model.graph.node for text in (node.name, node.op_type, node.domain, *node.input, *node.output)
+    ]
+    if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for what is not UTF-8
+        raise damaged("some of its names are not text")
+    return model, folder
+
+
+def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    from onnx.inliner import inline_local_functions
+
+    try:
+        return inline_local_functions(model)
+    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+        raise ModelError(f"The model's local functions are invalid: {error}") from None
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    newest = onnx.defs.onnx_opset_version()
+    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), newest)
+    if not OLDEST <= opset <= newest:
+        remedy = "Convert it with onnx.version_converter" if opset < OLDEST else "A newer onnx package may know it"
+        raise UnsupportedError(f"The model has opset {opset}; {OLDEST} to {newest} are supported. {remedy}.")
+    return opset
+
+
+def _calls(nodes: Iterable[onnx.NodeProto], opset: int, folder: Path | None) -> list[Call]:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+    calls, names = [], Names()
+    for node in nodes:
+        standard = node.domain in _STANDARD_DOMAINS
+        op = node.op_type if standard else f"{node.domain}.{node.op_type}"
+        call = Call(op, names.fresh(node.name or next(iter(node.output), op)), tuple(node.input), tuple(node.output))
+        # An operator that is unknown or holds a subgraph is refused by name later, together with all others.
+        if standard and onnx.defs.has(op) and not any(attribute.HasField("g") for attribute in node.attribute):
+            _check(node, call, context)
+            attrs = {attribute.name: _attribute(attribute, call, folder) for attribute in node.attribute}
+            call = replace(call, attrs=attrs)
+        calls.append(call)
+    return calls
+
+
+def _check(node: onnx.NodeProto, call: Call, context: Any) -> None:
+    """That the node has the inputs and attributes of its operator's schema. Tensors are checked as they are read."""
+    bare = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+    bare.attribute.extend(
+        onnx.helper.make_attribute(attribute.name, onnx.numpy_helper.from_array(np.zeros(1)))
+        if attribute.type == AttributeProto.TENSOR
+        else attribute
+        for attribute in node.attribute
+    )
+    try:
+        onnx.checker.check_node(bare, context)
+    except (onnx.checker.ValidationError, ValueError) as error:
+        raise ModelError(f"{call} is invalid: {str(error).splitlines()[0]}") from None
+
+
+def _attribute(attribute: AttributeProto, call: Call, folder: Path | None) -> Any:
+    if attribute.ref_attr_name:
+        raise ModelError(f'{call} takes "{attribute.name}" from a function, but is not in one.')
+    value = onnx.helper.get_attribute_value(attribute)
+    if (call.op, attribute.name) in _TYPE_ATTRIBUTES:
+        return _dtype(value, str(call))
+    if isinstance(value, TensorProto):
+        return _array(value, str(call), folder)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _dtype(code: int, what: str) -> DType:
+    if code in _TYPES:
+        return _TYPES[code]
+    if not code or code not in TensorProto.DataType.values():
+        raise ModelError(f"{what} has no valid element type.")
+    raise UnsupportedError(f"{what} has the type {TensorProto.DataType.Name(code).lower()}, which is not supported.")
+
+
+def _array(tensor: TensorProto, what: str, folder: Path | None) -> Array:
+    dtype = _dtype(tensor.data_type, what)
+    if any(size < 0 for size in tensor.dims):
+        raise ModelError(f"{what} has the impossible shape {tuple(tensor.dims)}.")
+    if tensor.data_location == TensorProto.EXTERNAL and folder is None:
+        raise ModelError(f"{what} lies in an external data file. Load the model by its path, so that it can be found.")
+    try:
+        array = onnx.numpy_helper.to_array(tensor, str(folder or ""))
+    except (onnx.checker.ValidationError, ValueError, TypeError, OSError) as error:
+        raise ModelError(f"{what}, of shape {tuple(tensor.dims)}, cannot be read: {error}") from None
+    return clean(array, edge_type(dtype))
+
+
+def _port(value: onnx.ValueInfoProto) -> Port:
+    kind = value.type.WhichOneof("value")
+    if kind not in (None, "tensor_type"):
+        raise UnsupportedError(f'"{value.name}" is a {str(kind).removesuffix("_type")}; only tensors are supported.')
+    declared = value.type.tensor_type
+    sizes = tuple(size.dim_value if size.dim_value > 0 else size.dim_param or None for size in declared.shape.dim)
+    dtype = _dtype(declared.elem_type, f'"{value.name}"') if declared.elem_type else None
+    return Port(value.name, sizes if declared.HasField("shape") else None, dtype)

@@ -1,0 +1,31 @@
+"""The operators: ONNX's names, inputs and attributes as of opset 20, each lowered to primitives.
+
+Layers, `ac.ops` and ONNX files all reach them through `graph.OPERATORS`, which importing this package fills. They check
+their inputs; primitives do not.
+"""
+
+from . import (
+    activations,
+    arithmetic,
+    constants,
+    convolution,
+    linear,
+    normalization,
+    pooling,
+    reductions,
+    selection,
+    shapes,
+)
+
+__all__ = [
+    "activations",
+    "arithmetic",
+    "constants",
+    "convolution",
+    "linear",
+    "normalization",
+    "pooling",
+    "reductions",
+    "selection",
+    "shapes",
+]

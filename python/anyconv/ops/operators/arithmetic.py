@@ -1,0 +1,114 @@
+"""Broadcasting arithmetic, comparisons and casts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+
+from ...graph import BOOL, DType, Edge, operator, shape_error
+from ..primitives import scalar
+from .checks import require_float, require_same_type
+
+
+def _register(name: str, function: scalar.Function, check: Callable[..., None]) -> None:
+    def lower(*inputs: Edge) -> Edge:
+        check(*inputs)
+        return function(*inputs)
+
+    lower.__name__ = function.name
+    operator(name)(lower)
+
+
+for _name, _function in {
+    "Add": scalar.ADD,
+    "Sub": scalar.SUB,
+    "Mul": scalar.MUL,
+    "Div": scalar.DIV,
+    "Neg": scalar.NEG,
+    "Abs": scalar.ABS,
+    "Less": scalar.LESS,
+    "LessOrEqual": scalar.LESS_EQUAL,
+    "Equal": scalar.EQUAL,
+}.items():
+    _register(_name, _function, require_same_type)
+
+for _name, _function in {
+    "Floor": scalar.FLOOR,
+    "Sqrt": scalar.SQRT,
+    "Exp": scalar.EXP,
+    "Log": scalar.LOG,
+    "Erf": scalar.ERF,
+    "Tanh": scalar.TANH,
+    "Sigmoid": scalar.SIGMOID,
+}.items():
+    _register(_name, _function, require_float)
+
+
+@operator("Greater")
+def greater(a: Edge, b: Edge) -> Edge:
+    require_same_type(a, b)
+    return scalar.LESS(b, a)
+
+
+@operator("GreaterOrEqual")
+def greater_equal(a: Edge, b: Edge) -> Edge:
+    require_same_type(a, b)
+    return scalar.LESS_EQUAL(b, a)
+
+
+@operator("Max")
+def maximum(*inputs: Edge) -> Edge:
+    require_same_type(*inputs)
+    return reduce(scalar.MAXIMUM, inputs)
+
+
+@operator("Min")
+def minimum(*inputs: Edge) -> Edge:
+    require_same_type(*inputs)
+    return reduce(scalar.MINIMUM, inputs)
+
+
+@operator("Sum")
+def add_all(*inputs: Edge) -> Edge:
+    require_same_type(*inputs)
+    return reduce(scalar.ADD, inputs)
+
+
+@operator("Reciprocal")
+def reciprocal(x: Edge) -> Edge:
+    require_float(x)
+    return 1 / x
+
+
+@operator("Ceil")
+def ceil(x: Edge) -> Edge:
+    require_float(x)
+    return -scalar.FLOOR(-x)
+
+
+@operator("Pow")
+def pow_(base: Edge, exponent: Edge) -> Edge:
+    known = scalar.single_value(exponent) if scalar.broadcast_shape(base.shape, exponent.shape) == base.shape else None
+    if known in (1, 2, 3):
+        return reduce(scalar.MUL, [base] * int(known or 1))
+    return scalar.POW(base, cast(exponent, to=base.dtype))
+
+
+@operator("Where")
+def where(condition: Edge, a: Edge, b: Edge) -> Edge:
+    if condition.dtype != BOOL:
+        raise shape_error(f"expects a boolean condition, got {condition.dtype}.")
+    require_same_type(a, b)
+    return scalar.WHERE(condition, a, b)
+
+
+@operator("Cast")
+def cast(x: Edge, *, to: DType) -> Edge:
+    """`to` is a NumPy type here: float32, int64 or bool."""
+    return x if x.dtype == to else scalar.CAST(x, to=to)
+
+
+@operator("CastLike")
+def cast_like(x: Edge, like: Edge) -> Edge:
+    converted: Edge = cast(x, to=like.dtype)
+    return converted

@@ -1,0 +1,137 @@
+"""Operators that rearrange, cut and join tensors."""
+
+from __future__ import annotations
+
+import math
+
+from ...graph import Edge, operator, shape_error, unsupported
+from ...graph import axis as from_front
+from ..primitives import views
+from ..primitives.scalar import broadcast_shape, single_value
+from .checks import distinct_axes, integers, require_same_type
+
+
+@operator("Identity")
+def identity(x: Edge) -> Edge:
+    return x
+
+
+@operator("Reshape")
+def reshape(x: Edge, shape: Edge, *, allowzero: int = 0) -> Edge:
+    asked = integers(shape, "shape")
+    sizes = [x.shape[i] if size == 0 and not allowzero and i < x.ndim else size for i, size in enumerate(asked)]
+    total, known = math.prod(x.shape), math.prod(size for size in sizes if size != -1)
+    if sizes.count(-1) == 1 and known == 0:
+        raise shape_error(f"cannot reshape {x.shape} to {tuple(asked)}: with no elements, -1 could be any size.")
+    if sizes.count(-1) == 1:
+        sizes[sizes.index(-1)] = total // known
+    if any(size < 0 for size in sizes) or math.prod(sizes) != total:
+        raise shape_error(f"cannot reshape {x.shape} to {tuple(asked)}.")
+    return views.reshape(x, sizes)
+
+
+@operator("Flatten")
+def flatten(x: Edge, *, axis: int = 1) -> Edge:
+    split = axis if axis == x.ndim else from_front(axis, x.ndim)
+    return views.reshape(x, (math.prod(x.shape[:split]), math.prod(x.shape[split:])))
+
+
+@operator("Squeeze")
+def squeeze(x: Edge, axes: Edge | None = None) -> Edge:
+    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
+    dropped = ones if axes is None else distinct_axes(integers(axes, "axes"), x.ndim)
+    if not set(dropped) <= set(ones):
+        raise shape_error(f"cannot squeeze axes {tuple(dropped)} of shape {x.shape}.")
+    return views.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Edge, axes: Edge) -> Edge:
+    added, sizes = integers(axes, "axes"), list(x.shape)
+    for axis in sorted(distinct_axes(added, x.ndim + len(added))):
+        sizes.insert(axis, 1)
+    return views.reshape(x, sizes)
+
+
+@operator("Transpose")
+def transpose(x: Edge, *, perm: list[int] | None = None) -> Edge:
+    order = list(reversed(range(x.ndim))) if perm is None else list(perm)
+    if sorted(order) != list(range(x.ndim)):
+        raise shape_error(f"cannot put the axes of shape {x.shape} in the order {tuple(order)}.")
+    return views.permute(x, order)
+
+
+@operator("Expand")
+def expand(x: Edge, shape: Edge) -> Edge:
+    sizes = tuple(integers(shape, "shape"))
+    if any(size < 0 for size in sizes):
+        raise shape_error(f"cannot expand shape {x.shape} to {sizes}.")
+    return views.broadcast(x, broadcast_shape(x.shape, sizes))
+
+
+@operator("Slice")
+def slice_(x: Edge, starts: Edge, ends: Edge, axes: Edge | None = None, steps: Edge | None = None) -> Edge:
+    first, last = integers(starts, "starts"), integers(ends, "ends")
+    chosen = distinct_axes(range(len(first)) if axes is None else integers(axes, "axes"), x.ndim)
+    strides = [1] * len(first) if steps is None else integers(steps, "steps")
+    if not len(first) == len(last) == len(chosen) == len(strides) or 0 in strides:
+        raise shape_error(f"cannot slice axes {chosen} from {first} to {last} in steps of {strides}.")
+    region = list(views.whole(x.shape))
+    for axis, start, end, step in zip(chosen, first, last, strides, strict=True):
+        region[axis] = region[axis][start:end:step]
+    return views.take(x, tuple(region))
+
+
+@operator("Concat")
+def concat(*pieces: Edge, axis: int) -> Edge:
+    if not pieces:
+        raise shape_error("has nothing to concatenate.")
+    require_same_type(*pieces)
+    index = from_front(axis, pieces[0].ndim)
+    if len({(piece.ndim, piece.shape[:index], piece.shape[index + 1 :]) for piece in pieces}) > 1:
+        raise shape_error(
+            f"cannot concatenate shapes {', '.join(str(piece.shape) for piece in pieces)} on axis {axis}."
+        )
+    return views.concat(pieces, index)
+
+
+def _pad_axis(x: Edge, axis: int, before: int, after: int, mode: str) -> Edge:
+    """Pads with the tensor's own values."""
+    size = x.shape[axis]
+    if max(before, after) > {"reflect": size - 1, "wrap": size, "edge": math.inf if size else 0}[mode]:
+        raise shape_error(f"cannot pad an axis of size {size} by ({before}, {after}) in {mode} mode.")
+    head, tail = {
+        "reflect": (range(before, 0, -1), range(size - 2, size - 2 - after, -1)),
+        "wrap": (range(size - before, size), range(after)),
+        "edge": (range(1), range(size - 1, size)),
+    }[mode]
+
+    def border(positions: range, count: int) -> list[Edge]:
+        shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+        return [views.broadcast(views.take(x, views.along(x.shape, axis, positions)), shape)] if count else []
+
+    return views.concat([*border(head, before), x, *border(tail, after)], axis)
+
+
+@operator("Pad")
+def pad(x: Edge, pads: Edge, value: Edge | None = None, axes: Edge | None = None, *, mode: str = "constant") -> Edge:
+    chosen = distinct_axes(range(x.ndim) if axes is None else integers(axes, "axes"), x.ndim)
+    amounts = integers(pads, "pads")
+    if len(amounts) != 2 * len(chosen) or mode not in ("constant", "reflect", "edge", "wrap"):
+        raise shape_error(f"cannot pad shape {x.shape} by {tuple(amounts)} in {mode} mode.")
+    borders = [(0, 0)] * x.ndim
+    for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        if x.shape[axis] + min(before, 0) + min(after, 0) < 0:
+            raise shape_error(f"cuts more than there is from axis {axis} of shape {x.shape}.")
+        x = views.take(x, views.along(x.shape, axis, range(max(-before, 0), x.shape[axis] + min(after, 0))))
+        borders[axis] = (max(before, 0), max(after, 0))
+    if mode != "constant":
+        for axis, border in enumerate(borders):
+            x = _pad_axis(x, axis, *border, mode)
+        return x
+    fill = 0.0 if value is None else single_value(value)
+    if fill is None:
+        raise unsupported("takes its padding value from the data; it must be a constant.")
+    shape = tuple(size + sum(border) for size, border in zip(x.shape, borders, strict=True))
+    region = tuple(range(before, before + size) for size, (before, _) in zip(x.shape, borders, strict=True))
+    return x if shape == x.shape else views.ASSEMBLE(x, shape=shape, regions=(region,), fill=fill)

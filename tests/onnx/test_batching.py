@@ -1,0 +1,74 @@
+"""A file that declares a batch of 1 gives each sample what it would get alone, or names the node that prevents it."""
+
+import numpy as np
+import pytest
+
+import anyconv as ac
+from onnx_oracle import assert_close, build, node, normal, one_by_one, runtime
+
+STORED = {
+    "flat": [1, 24],
+    "open": [1, -1],
+    "bare": [24],
+    "rows": [4, 6],
+    "groups": [2, 2, 6],
+    "image": [1, 4, 2, 3],
+    "middle": [4, 1, 6],
+    "zero": [0],
+    "one": [1],
+    "w": normal(6, 6),
+    "table": normal(3, 1, 1, 1),
+}
+SAFE = {
+    "fixed": [node("Reshape", "x flat")],
+    "fixed-and-open": [node("Reshape", "x open")],
+    "rows": [node("Reshape", "x rows", "a"), node("MatMul", "a w", "b"), node("Reshape", "b flat")],
+    "shuffle": [
+        node("Reshape", "x groups", "a"),
+        node("Transpose", "a", "b", perm=[1, 0, 2]),
+        node("Transpose", "b", "c", perm=[1, 0, 2]),
+        node("Reshape", "c image"),
+    ],
+    "batch-second": [
+        node("Transpose", "x", "a", perm=[1, 0, 2, 3]),
+        node("Reshape", "a middle", "b"),
+        node("Softmax", "b", "c", axis=0),
+        node("Transpose", "c", perm=[1, 0, 2]),
+    ],
+}
+UNSAFE = {
+    "sum": [node("ReduceSum", "x", name="culprit")],
+    "softmax": [node("Softmax", "x", axis=0, name="culprit")],
+    "slice": [node("Slice", "x zero one", name="culprit")],
+    "concat": [node("Concat", "x x", axis=0, name="culprit")],
+    "broadcast": [node("Add", "x table", name="culprit")],
+    "squeeze": [node("Squeeze", "x zero", name="culprit")],
+    "no-axis": [node("Reshape", "x bare", name="culprit")],
+    "product": [node("Flatten", "x", "a"), node("Gemm", "a a", transA=1, name="culprit")],
+    "count": [node("Size", "x", "a"), node("Cast", "a", "b", to=1), node("Div", "x b", name="culprit")],
+}
+
+
+@pytest.mark.parametrize("name", SAFE)
+def test_a_batch_gives_what_its_samples_give_alone(name, tmp_path):
+    model = build(SAFE[name], {"x": (1, 4, 2, 3)}, stored=STORED)
+    ac.save(ac.load(model), tmp_path / "m.onnx", input_shapes=[("batch", 4, 2, 3)])
+    for batch in (1, 2, 3, 4):
+        x = normal(batch, 4, 2, 3)
+        expected = one_by_one(runtime(model), x)
+        assert_close(ac.Session(model).run(x), expected)
+        assert_close(runtime(tmp_path / "m.onnx")(x), expected)
+
+
+@pytest.mark.parametrize("name", UNSAFE)
+def test_a_node_that_would_mix_samples_is_named(name):
+    model = build(UNSAFE[name], {"x": (1, 4, 2, 3)}, stored=STORED)
+    session, x = ac.Session(model), normal(3, 4, 2, 3)
+    assert_close(session.run(x[:1]), runtime(model)(x[:1]))
+    with pytest.raises(ac.ShapeError, match=r'"culprit".*batch of 1'):
+        session.run(x)
+
+
+def test_an_empty_batch_gives_an_empty_output():
+    model = build(SAFE["fixed"], {"x": (1, 4, 2, 3)}, stored=STORED)
+    assert ac.Session(model).run(np.zeros((0, 4, 2, 3))).shape == (0, 24)

@@ -1,0 +1,190 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import anyconv as ac
+import onnx
+from onnx_oracle import assert_close, build, node, normal, runtime
+
+
+def dense():
+    return build([node("MatMul", "x w", "h"), node("Relu", "h")], {"x": ("n", 40)}, stored={"w": normal(40, 30)})
+
+
+def test_importing_anyconv_imports_neither_onnx_nor_the_hub():
+    program = "import sys, anyconv; sys.exit(bool({'onnx', 'huggingface_hub'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_a_path_bytes_and_a_proto_load_alike(tmp_path):
+    model, path, x = dense(), tmp_path / "m.onnx", normal(2, 40)
+    onnx.save(model, path)
+    for source in (path, str(path), path.read_bytes(), model):
+        assert_close(ac.Session(ac.load(source)).run(x), np.maximum(x @ normal(40, 30), 0))
+
+
+def test_external_data_is_found_beside_the_model(tmp_path):
+    path = tmp_path / "m.onnx"
+    onnx.save(dense(), path, save_as_external_data=True, location="m.data")
+    np.testing.assert_array_equal(ac.load(path).state_dict()["w"], normal(40, 30))
+    with pytest.raises(ac.ModelError, match="by its path"):
+        ac.load(path.read_bytes())
+    (tmp_path / "m.data").write_bytes(b"too short")
+    with pytest.raises(ac.ModelError, match='"w"'):
+        ac.load(path)
+    (tmp_path / "m.data").unlink()
+    with pytest.raises(ac.ModelError, match=r"m\.data"):
+        ac.load(path)
+
+
+def test_external_data_outside_the_models_folder_is_refused(tmp_path):
+    model = dense()
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "m.data").write_bytes(model.graph.initializer[0].raw_data)
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "m.data")
+    model.graph.initializer[0].external_data[0].value = "../m.data"
+    model.graph.initializer[0].ClearField("raw_data")
+    (tmp_path / "inner" / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ac.ModelError, match='"w"'):
+        ac.load(tmp_path / "inner" / "m.onnx")
+
+
+@pytest.mark.parametrize("size", [-1, 0, "n", None])
+def test_a_dimension_that_is_not_positive_is_dynamic(size):
+    x = normal(2, 7)
+    assert_close(ac.Session(build([node("Neg", "x")], {"x": (2, size)})).run(x), -x)
+
+
+def test_float64_ends_keep_their_type():
+    result = ac.Session(build([node("Neg", "x")], {"x": (2,)}, dtype=onnx.TensorProto.DOUBLE)).run([1, 2])
+    assert_close(result, np.array([-1.0, -2.0]))
+
+
+def test_local_functions_are_inlined():
+    model = build([node("Square", "x", domain="local")], {"x": (3,)})
+    model.functions.append(
+        onnx.helper.make_function("local", "Square", ["a"], ["b"], [node("Mul", "a a", "b")], model.opset_import)
+    )
+    model.opset_import.append(onnx.helper.make_opsetid("local", 1))
+    assert_close(ac.Session(model).run(normal(3)), normal(3) ** 2)
+
+
+def test_thousands_of_nodes_load_in_any_order():
+    nodes = [node("Identity", f"t{index}", f"t{index + 1}") for index in reversed(range(3000))]
+    assert_close(ac.Session(build([node("Neg", "t3000"), *nodes], {"t0": (3,)})).run(normal(3)), -normal(3))
+
+
+def test_files_of_other_kinds_are_told_apart(tmp_path):
+    path = tmp_path / "m.onnx"
+    torch.save({"w": torch.zeros(3)}, path)
+    ac.save(ac.layers.Linear(2, 2), tmp_path / "w.safetensors")
+    for contents, cause in {
+        path.read_bytes(): r"PyTorch \.pth",
+        b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n": "Git LFS",
+        (tmp_path / "w.safetensors").read_bytes(): "safetensors",
+        b"": "empty",
+    }.items():
+        path.write_bytes(contents)
+        with pytest.raises(ac.ModelError, match=cause):
+            ac.load(path)
+
+
+def test_a_file_that_is_cut_off_anywhere_is_refused():
+    contents = build([node("Relu", "x")], {"x": (3,)}).SerializeToString()
+    for length in range(1, len(contents)):
+        with pytest.raises(ac.ModelError, match="cut off"):
+            ac.load(contents[:length])
+
+
+def test_damaged_bytes_give_a_model_or_an_anyconv_error():
+    nodes = [
+        node("Conv", "x w", "h", pads=[1] * 4),
+        node("MaxPool", "h", "p", kernel_shape=[2, 2]),
+        node("Reshape", "p s"),
+    ]
+    contents = build(nodes, {"x": (1, 1, 4, 4)}, stored={"w": normal(1, 1, 2, 2), "s": [1, 16]}).SerializeToString()
+    generator, refused = np.random.default_rng(0), 0
+    for _ in range(1500):
+        damaged = bytearray(contents)
+        damaged[generator.integers(len(damaged))] = generator.integers(256)
+        try:
+            ac.load(damaged).summary((2, 1, 4, 4))
+        except ac.Error:
+            refused += 1
+    assert 0 < refused < 1500
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ([node("Add", "x b", "a"), node("Relu", "a", "b"), node("Relu", "b")], "cycle"),
+        ([node("Relu", "ghost")], "ghost"),
+        ([node("Relu", "x", "other")], 'output "y"'),
+        ([node("Relu", "x"), node("Neg", "x")], "already"),
+        ([node("Relu", "x x", name="twice")], 'Relu "twice"'),
+        ([node("Relu", "x", slope=2)], "slope"),
+        ([node("MaxPool", "x")], "kernel_shape"),
+        ([node("Softmax", "x", axis=1.5)], "axis"),
+    ],
+)
+def test_an_invalid_graph_is_refused_with_the_cause(nodes, cause):
+    with pytest.raises(ac.ModelError, match=cause):
+        ac.load(build(nodes, {"x": (3,)}))
+
+
+def test_a_size_that_does_not_match_its_data_is_refused():
+    model = dense()
+    model.graph.initializer[0].dims[0] = 10**12
+    with pytest.raises(ac.ModelError, match='"w"'):
+        ac.load(model)
+
+
+def test_a_constant_of_a_terabyte_is_refused():
+    model = build([node("ConstantOfShape", "s", "c"), node("Add", "x c")], {"x": (1,)}, stored={"s": [10**6] * 2})
+    with pytest.raises(ac.ModelError, match="elements"):
+        ac.Session(model).run([1])
+
+
+def test_one_error_lists_everything_that_is_missing():
+    nodes = [
+        node("Det", "x", "a", name="first"),
+        node("Det", "a", "b", name="second"),
+        node("Mystery", "b", "c", name="third", domain="com.example"),
+        node("MaxPool", "c", "d indices", name="fourth", kernel_shape=[2]),
+        node("Cast", "indices", "e", name="fifth", to=onnx.TensorProto.UINT8),
+        node("BatchNormalization", "e x x x x", name="sixth", training_mode=1),
+    ]
+    with pytest.raises(ac.UnsupportedError) as raised:
+        ac.load(build(nodes, {"x": (3,)}))
+    assert str(raised.value).splitlines()[1:] == [
+        '  BatchNormalization with training_mode=1: "sixth"',
+        '  Cast to uint8: "fifth"',
+        '  Det: "first", "second"',
+        '  MaxPool with more than one output: "fourth"',
+        '  com.example.Mystery: "third"',
+    ]
+
+
+@pytest.mark.parametrize("opset", [6, 999])
+def test_an_opset_out_of_range_is_refused(opset):
+    with pytest.raises(ac.UnsupportedError, match=f"opset {opset}"):
+        ac.load(build([node("Relu", "x")], {"x": (3,)}, opset=opset))
+
+
+def test_a_shape_error_names_the_node_within_its_model():
+    inner = ac.load(build([node("MatMul", "x w", name="fc")], {"x": ("n", "c")}, stored={"w": normal(4, 2)}))
+    with pytest.raises(ac.ShapeError, match=r'MatMul "1\.fc"'):
+        ac.Session(ac.Sequential(ac.layers.ReLU(), inner)).run(normal(2, 5))
+
+
+def test_metadata_survives_loading_and_saving(tmp_path):
+    source = dense()
+    onnx.helper.set_model_props(source, {"classes": "cat,dog"})
+    model = ac.load(source)
+    model.metadata["trained"] = "yes"
+    ac.save(model, tmp_path / "m.onnx")
+    assert ac.load(tmp_path / "m.onnx").metadata == {"classes": "cat,dog", "trained": "yes"}
+    assert_close(runtime(tmp_path / "m.onnx")(normal(3, 40)), runtime(source)(normal(3, 40)))

@@ -1,0 +1,66 @@
+"""Small ONNX models made for a test, and ONNX Runtime as the judge of what they compute."""
+
+import numpy as np
+import onnxruntime
+
+import anyconv as ac
+import onnx
+from onnx import helper, numpy_helper
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def node(op, inputs, outputs="y", **attrs):
+    """Names are separated by spaces; a dash is an input that is left out."""
+    return helper.make_node(op, [name.strip("-") for name in inputs.split()], outputs.split(), **attrs)
+
+
+def build(nodes, inputs, outputs="y", stored=None, opset=17, dtype=onnx.TensorProto.FLOAT):
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [helper.make_tensor_value_info(name, dtype, shape) for name, shape in inputs.items()],
+        [helper.make_tensor_value_info(name, dtype, None) for name in outputs.split()],
+        [numpy_helper.from_array(np.asarray(array), name) for name, array in (stored or {}).items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+
+
+def runtime(model):
+    """A function that runs the model in ONNX Runtime, and returns as `Session.run` does."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+    def run(*arrays):
+        results = session.run(None, {port.name: x for port, x in zip(session.get_inputs(), arrays, strict=True)})
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return run
+
+
+def one_by_one(run, batch):
+    results = [run(sample[None]) for sample in batch]
+    if isinstance(results[0], tuple):
+        return tuple(np.concatenate(parts) for parts in zip(*results, strict=True))
+    return np.concatenate(results)
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    """Same shapes and types, and values within `tolerance` of the largest expected one."""
+    pairs = zip(found, expected, strict=True) if isinstance(expected, tuple) else [(found, expected)]
+    for ours, theirs in pairs:
+        bound = tolerance * float(np.abs(theirs).max(initial=0))
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=bound, strict=True)
+
+
+def saved(model, folder, **options):
+    """The path of the model's export, which ONNX's checker has passed."""
+    path = folder / "saved.onnx"
+    ac.save(model, path, **options)
+    onnx.checker.check_model(path, full_check=True)
+    return path
