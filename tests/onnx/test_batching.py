@@ -14,6 +14,8 @@ STORED = {
     "groups": [2, 2, 6],
     "image": [1, 4, 2, 3],
     "middle": [4, 1, 6],
+    "all": [-1],
+    "strided": [[[0, 6], [3, -1]]],
     "zero": [0],
     "one": [1],
     "w": normal(6, 6),
@@ -22,6 +24,7 @@ STORED = {
 SAFE = {
     "fixed": [node("Reshape", "x flat")],
     "fixed-and-open": [node("Reshape", "x open")],
+    "strided": [node("Reshape", "x all", "a"), node("Gather", "a strided")],
     "rows": [node("Reshape", "x rows", "a"), node("MatMul", "a w", "b"), node("Reshape", "b flat")],
     "shuffle": [
         node("Reshape", "x groups", "a"),

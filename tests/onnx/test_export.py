@@ -93,6 +93,7 @@ def test_a_layer_exports_what_pytorch_computes(name, arguments, options, tmp_pat
         lambda x: ops.avg_pool2d(x, x.shape[2:]),
         lambda x: ops.cat([x[index : index + 1] for index in range(x.shape[0])]),
         lambda x: -x if x.shape[2] > 100_000 else x,
+        lambda x: -x if x.shape[2] // 100_000 else x,
         lambda x: -x if x.shape[2] == 777 else x,
         lambda x: -x if x.shape[0] == 1 else x,
         lambda x: ops.pad(x, (0, 1)) if x.shape[3] % 2 else x,
@@ -147,6 +148,11 @@ def test_an_output_may_be_an_input_a_parameter_or_another_output(tmp_path):
     a, b = normal(5, 2), normal(5, 2, seed=1)
     path = saved(Echo(), tmp_path, input_shapes=[("n", 2), ("n", 2)])
     assert_close(runtime(path)(a, b), (a, normal(3), a - b, a - b))
+
+
+def test_dropout_outside_training_is_refused_by_name(tmp_path):
+    with pytest.raises(ac.UnsupportedError, match='Function "culprit"'):
+        ac.save(named(ops.dropout), tmp_path / "m.onnx", input_shapes=DYNAMIC)
 
 
 def test_a_layer_written_in_numpy_is_refused_by_name(tmp_path):

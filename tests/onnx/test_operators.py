@@ -29,6 +29,7 @@ CASES = [
     (9, "Slice", {"starts": [1, -3], "ends": [99, -1], "axes": [1, 3]}),
     (9, "Slice", {"starts": [1], "ends": [2]}),
     (13, "Slice", {}, [-1], [-99], [2], [-2]),
+    (13, "Slice", {}, [-99], [-999], [2], [-1]),
     (11, "Unsqueeze", {"axes": [0, -1]}),
     (11, "ReduceSum", {"axes": [1], "keepdims": 0}),
     (13, "ReduceSum", {"noop_with_empty_axes": 1}),
@@ -102,6 +103,12 @@ def test_shape_arithmetic_folds(tmp_path):
         node("Sum", "x twos offsets"),
     ]
     model = build(nodes, {"x": SHAPE}, stored={"zero": 0, "target": [2, 1, 1, 6]})
+    assert_runs_and_saves_as_in_onnx_runtime(model, normal(*SHAPE), tmp_path)
+
+
+def test_an_integer_to_a_fractional_power_is_truncated_last(tmp_path):
+    nodes = [node("Size", "x", "n"), node("Pow", "n half", "r"), node("Cast", "r", "f", to=1), node("Mul", "x f")]
+    model = build(nodes, {"x": SHAPE}, stored={"half": np.float32(0.5)})
     assert_runs_and_saves_as_in_onnx_runtime(model, normal(*SHAPE), tmp_path)
 
 

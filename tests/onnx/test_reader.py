@@ -126,6 +126,7 @@ def test_damaged_bytes_give_a_model_or_an_anyconv_error():
         ([node("Relu", "x"), node("Neg", "x")], "already"),
         ([node("Relu", "x x", name="twice")], 'Relu "twice"'),
         ([node("Relu", "x", slope=2)], "slope"),
+        ([node("Concat", "x - x", axis=0)], "no name"),
         ([node("MaxPool", "x")], "kernel_shape"),
         ([node("Softmax", "x", axis=1.5)], "axis"),
     ],

@@ -25,7 +25,7 @@ def images(name, shape):
 def ends(path):
     graph = onnx.load(path).graph
     stored = {tensor.name for tensor in graph.initializer}
-    return [(port.name, port.type) for port in (*graph.input, *graph.output) if port.name not in stored]
+    return [onnx.helper.printable_value_info(port) for port in (*graph.input, *graph.output) if port.name not in stored]
 
 
 @pytest.mark.parametrize("name", FILES)

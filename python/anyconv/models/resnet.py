@@ -32,9 +32,9 @@ class BasicBlock(Layer):
         self.downsample = _projection(in_channels, width, stride)
 
     def forward(self, x: Edge) -> Edge:
-        y: Edge = self.relu(self.bn1(self.conv1(x)))
-        y = self.relu(self.bn2(self.conv2(y)) + (x if self.downsample is None else self.downsample(x)))
-        return y
+        y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        out: Edge = self.relu(y + (x if self.downsample is None else self.downsample(x)))
+        return out
 
 
 class Bottleneck(Layer):
@@ -52,10 +52,10 @@ class Bottleneck(Layer):
         self.downsample = _projection(in_channels, width * self.expansion, stride)
 
     def forward(self, x: Edge) -> Edge:
-        y: Edge = self.relu(self.bn1(self.conv1(x)))
-        y = self.relu(self.bn2(self.conv2(y)))
-        y = self.relu(self.bn3(self.conv3(y)) + (x if self.downsample is None else self.downsample(x)))
-        return y
+        y = self.relu(self.bn1(self.conv1(x)))
+        y = self.bn3(self.conv3(self.relu(self.bn2(self.conv2(y)))))
+        out: Edge = self.relu(y + (x if self.downsample is None else self.downsample(x)))
+        return out
 
 
 class ResNet(Layer):

@@ -1,15 +1,17 @@
 """Running a file that declares a batch of 1 on any batch.
 
 The network is traced for one sample and for the whole batch, side by side. The batch is safe if each tensor of the
-second trace is the first's with the samples along one axis, and no primitive mixes them. A Reshape whose target has
-the batch of 1 written into it gets that entry multiplied.
+second trace is the first's with the samples along one axis, and no primitive mixes them. A call that has the batch
+of 1 written into its operands is mended first.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,9 +24,12 @@ from ..ops.primitives.reduction import MAX, SUM
 from ..ops.primitives.scalar import Function
 from .network import Call, Network
 
+Operands = list[Edge | None]
+_Mend = Callable[[Call, Operands, int], tuple[Call, Operands]]  # for a batch of the given size
+
 
 class Batching:
-    """The operands of a network's calls, for inputs whose batch may not be the declared one."""
+    """A network's calls and their operands, for inputs whose batch may not be the declared one."""
 
     def __init__(self, network: Network, inputs: Mapping[str, Edge], prefix: str) -> None:
         # A subclass of int is the size of a dynamic axis in an export, which stands for any size.
@@ -36,18 +41,23 @@ class Batching:
         self._batch = next(iter(batches.values()), 1)
         if len({int(size) for size in batches.values()}) > 1:
             raise shape_error(f"needs one batch size for all its inputs, got {batches}.")
-        self._factors: dict[str, list[bool]] = {}
+        self._mends: dict[str, _Mend] = {}
         if batches:
-            self._factors = _Proof(max(int(self._batch), 2)).run(network, inputs, set(batches), prefix)
+            self._mends = _Proof(max(int(self._batch), 2)).run(network, inputs, set(batches), prefix)
 
-    def operands(self, call: Call, edges: Mapping[str, Edge]) -> list[Edge | None]:
-        return _widened(call.operands(edges), self._factors.get(call.outputs[0]), self._batch)
+    def prepare(self, call: Call, edges: Mapping[str, Edge]) -> tuple[Call, Operands]:
+        mend = self._mends.get(call.outputs[0])
+        return mend(call, call.operands(edges), self._batch) if mend else (call, call.operands(edges))
 
 
-def _widened(operands: list[Edge | None], is_batch: list[bool] | None, batch: int) -> list[Edge | None]:
-    if is_batch is None:
-        return operands
-    return [operands[0], call_operator("Mul", operands[1], [batch if chosen else 1 for chosen in is_batch])]
+def _widen_reshape(axis: int, rank: int, call: Call, operands: Operands, batch: int) -> tuple[Call, Operands]:
+    factors = [batch if index == axis else 1 for index in range(rank)]
+    return call, [operands[0], call_operator("Mul", operands[1], factors)]
+
+
+def _gather_in_each_sample(call: Call, operands: Operands, batch: int) -> tuple[Call, Operands]:
+    samples, indices = call_operator("Reshape", operands[0], [batch, -1]), call_operator("Squeeze", operands[1], [0])
+    return replace(call, attrs={"axis": 1}), [samples, indices]
 
 
 class _Place(NamedTuple):
@@ -62,10 +72,8 @@ class _Proof:
         self.batch = batch
         self.places: dict[Edge, _Place] = {}  # of the edges that depend on the samples
 
-    def run(
-        self, network: Network, inputs: Mapping[str, Edge], batched: set[str], prefix: str
-    ) -> dict[str, list[bool]]:
-        """For each Reshape that must be widened, by its output: which entry of its target holds the batch."""
+    def run(self, network: Network, inputs: Mapping[str, Edge], batched: set[str], prefix: str) -> dict[str, _Mend]:
+        """How to mend the calls that need it, by their first outputs."""
         one, many = dict(network.stored), dict(network.stored)
         for name, edge in inputs.items():
             shape = tuple(map(int, edge.shape))
@@ -73,44 +81,49 @@ class _Proof:
             if name in batched:
                 one[name], many[name] = (Edge((size, *shape[1:]), edge.dtype) for size in (1, self.batch))
                 self.places[many[name]] = _Place(0)
-        factors, outputs = {}, {port.name for port in network.outputs}
+        mends, outputs = {}, {port.name for port in network.outputs}
         with Tape().active() as tape:
             for call in network.calls:
                 with tape.within(Origin(prefix + call.name, call.op)):
                     single_operands, operands = call.operands(one), call.operands(many)
                     singles = call.apply(single_operands)
-                    if call.op == "Reshape" and (is_batch := self._fixed_batch(call, one, many, singles)):
-                        factors[call.outputs[0]] = is_batch
-                        operands = _widened(operands, is_batch, self.batch)
                     tape.nodes.clear()
+                    if call.op in _MENDERS and operands[0] in self.places:
+                        mend = _MENDERS[call.op](self, single_operands, operands, singles[call.outputs[0]].shape)
+                        if mend is not None:
+                            mends[call.outputs[0]] = mend
+                            call, operands = mend(call, operands, self.batch)
+                            self._follow(tape)
                     results = self._apply(call, single_operands, operands, tape)
                     for name, edge in results.items():
-                        self._compare(singles[name].shape, edge, own_axis=name in outputs and bool(factors))
+                        self._compare(singles[name].shape, edge, own_axis=name in outputs and bool(mends))
                 one.update(singles)
                 many.update(results)
-        return factors
+        return mends
 
     def _refusal(self, reason: str) -> ShapeError:
         return shape_error(f"{reason}, so this model, which declares a batch of 1, takes only one sample at a time.")
 
-    def _fixed_batch(
-        self, call: Call, one: Mapping[str, Edge], many: Mapping[str, Edge], singles: Mapping[str, Edge]
-    ) -> list[bool] | None:
-        x, target, single_target = many[call.inputs[0]], many[call.inputs[1]], one[call.inputs[1]]
-        if x not in self.places or not isinstance(target, Constant) or not isinstance(single_target, Constant):
+    def _mend_reshape(self, singles: Sequence[Any], operands: Sequence[Any], shape: Shape) -> _Mend | None:
+        (x, target), single_target = operands, singles[1]
+        if not isinstance(target, Constant):
             return None
         if target.ndim != 1 or not np.array_equal(target.array, single_target.array):
             return None  # the target follows the batch already
-        place, shape = self.places[x], singles[call.outputs[0]].shape
+        place = self.places[x]
         before = math.prod(x.shape[: place.axis + 1]) // (self.batch * place.run)
         axis = next((axis for axis in range(len(shape)) if math.prod(shape[:axis]) == before), None)
         if axis is None:
             raise self._refusal("leaves no axis for the batch")
-        return [index == axis for index in range(len(shape))] if target.array[axis] > 0 else None
+        return partial(_widen_reshape, axis, len(shape)) if target.array[axis] > 0 else None
 
-    def _apply(
-        self, call: Call, singles: list[Edge | None], operands: list[Edge | None], tape: Tape
-    ) -> dict[str, Edge]:
+    def _mend_gather(self, singles: Sequence[Any], operands: Sequence[Any], shape: Shape) -> _Mend | None:
+        """PyTorch writes a strided view as fixed indices into the flattened tensor."""
+        x, indices = operands
+        is_flat = x.ndim == 1 and self.places[x].run == singles[0].shape[0] > 1
+        return _gather_in_each_sample if is_flat and indices is singles[1] and shape[:1] == (1,) else None
+
+    def _apply(self, call: Call, singles: Operands, operands: Operands, tape: Tape) -> dict[str, Edge]:
         if not any(operand in self.places for operand in operands):
             return call.apply(operands)
         if any(map(_counts_samples, singles, operands)):
@@ -121,6 +134,11 @@ class _Proof:
             raise ShapeError(
                 f"{error} This model declares a batch of 1, and takes only one sample at a time."
             ) from None
+        self._follow(tape)
+        return results
+
+    def _follow(self, tape: Tape) -> None:
+        """Finds the samples in the outputs of the tape's nodes, and takes those off the tape."""
         for node in tape.nodes:
             if any(edge in self.places for edge in node.inputs):
                 rule = _Proof._elementwise if isinstance(node.op, Function) else _RULES.get(node.op)
@@ -128,7 +146,7 @@ class _Proof:
                 if place is None:
                     raise self._refusal("would mix the samples of a batch")
                 self.places.update(dict.fromkeys(node.outputs, place))
-        return results
+        tape.nodes.clear()
 
     def _compare(self, single: Shape, edge: Edge, *, own_axis: bool) -> None:
         place = self.places.get(edge)
@@ -204,6 +222,7 @@ def _counts_samples(single: Edge | None, many: Edge | None) -> bool:
     return not fits or not np.array_equal(np.broadcast_to(single.array, many.shape), many.array, equal_nan=True)
 
 
+_MENDERS = {"Gather": _Proof._mend_gather, "Reshape": _Proof._mend_reshape}
 _RULES: dict[Primitive, Callable[[_Proof, Node], _Place | None]] = {
     **dict.fromkeys((CONV, CONV_INPUT_GRAD, MAX_POOL, AVG_POOL), _Proof._per_image),
     **dict.fromkeys((SUM, MAX, SOFTMAX, LOG_SOFTMAX, NORMALIZE), _Proof._along_other_axes),

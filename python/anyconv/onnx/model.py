@@ -57,7 +57,7 @@ class OnnxModel(Layer):
         edges = {**network.stored, **given}
         for call in network.calls:
             with tape.within(Origin(prefix + call.name, call.op, tape.origin.pin)):
-                operands = batching.operands(call, edges)
+                call, operands = batching.prepare(call, edges)
                 if tape.training and call.op in _IN_TRAINING:
                     results = _IN_TRAINING[call.op](call, operands)
                 else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class _View(NamedTuple):
 class _Channels(NamedTuple):
     """Where a product has its channels: how many there are, and how many axes follow."""
 
-    count: int
+    size: int
     trailing: int
 
 
@@ -56,7 +57,7 @@ def with_parameters(network: Network) -> Network:
     return replace(network, stored=stored)
 
 
-def _at(call: Call, positions: dict[str, tuple[int, ...]]) -> list[str]:
+def _at(call: Call, positions: Mapping[str, tuple[int, ...]]) -> list[str]:
     return [name for position, name in enumerate(call.inputs) if position in positions.get(call.op, ())]
 
 
@@ -134,4 +135,4 @@ def _fits(shape: Shape, channels: _Channels | None) -> bool:
     """Whether a tensor has one value for each channel, as a bias has and an anchor grid or a scalar has not."""
     if channels is None or len(shape) <= channels.trailing:
         return False
-    return shape[-1 - channels.trailing] == math.prod(shape) == channels.count
+    return shape[-1 - channels.trailing] == math.prod(shape) == channels.size

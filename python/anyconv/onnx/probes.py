@@ -73,7 +73,7 @@ class _Prober:
         failures: list[tuple[int, Sizes, Exception]] = []
         for size in _STARTS:
             start = {name: 2 if name in self.batches else size for name in self.names}
-            doubled = [{**start, name: 2 * start[name]} for name in self.names]
+            doubled: list[Sizes] = [{**start, name: 2 * start[name]} for name in self.names]
             probes: list[_Probe] = []
             try:
                 for sizes in (start, *doubled, {name: 3 * start[name] for name in start}):
@@ -89,7 +89,7 @@ class _Prober:
                 raise cause
             raise ShapeError(f"The axes {self.names} are not all dynamic. With {_describe(sizes)}: {cause}") from None
 
-        awkward = [{**start, name: value} for name in self.names for value in (1, start[name] + 1)]
+        awkward: list[Sizes] = [{**start, name: value} for name in self.names for value in (1, start[name] + 1)]
         awkward += [
             {name: start[name] * times + extra for name in start} for times, extra in ((1, 14), (2, -1), (33, 0))
         ]
@@ -104,7 +104,7 @@ class _Prober:
         first = probes[0]
         for formula, comparison in first.recorder.comparisons.items():
             met = [probe.recorder.comparisons[formula] for probe in probes if formula in probe.recorder.comparisons]
-            is_fixed = len({(each.left, each.right) for each in met}) == 1 and len(met) == len(probes)
+            is_fixed = len({each.sources for each in met}) == 1 and len(met) == len(probes)
             are_twins = isinstance(formula.right, Formula) and all(each.left == each.right for each in met)
             if not is_fixed and not are_twins and self._matters(formula, first):
                 raise self.refusal(comparison.origin, "branches on a size")

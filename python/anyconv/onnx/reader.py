@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 import onnx
 from onnx import AttributeProto, TensorProto
@@ -142,6 +142,9 @@ def _calls(nodes: Iterable[onnx.NodeProto], opset: int, folder: Path | None) -> 
 
 def _check(node: onnx.NodeProto, call: Call, context: Any) -> None:
     """That the node has the inputs and attributes of its operator's schema. Tensors are checked as they are read."""
+    variadic = onnx.defs.OpSchema.FormalParameterOption.Variadic
+    if "" in call.inputs and any(formal.option == variadic for formal in onnx.defs.get_schema(call.op).inputs):
+        raise ModelError(f"{call} is invalid: one of its inputs has no name.")
     bare = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
     bare.attribute.extend(
         onnx.helper.make_attribute(attribute.name, onnx.numpy_helper.from_array(np.zeros(1)))

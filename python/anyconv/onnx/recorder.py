@@ -36,6 +36,7 @@ class Comparison(NamedTuple):
     origin: Origin
     left: int
     right: float
+    sources: tuple[int, ...]  # the sizes of the axes that both sides were computed from
 
 
 class Recorder:
@@ -112,11 +113,18 @@ class Recorder:
         outcome: bool = getattr(operator, formula.op)(left, right)
         if (tape := active_tape()) is None or tape.recorder is not self:  # a Size that outlived its trace
             return outcome
-        self.comparisons.setdefault(formula, Comparison(tape.origin, left, right))
+        self.comparisons.setdefault(formula, Comparison(tape.origin, left, right, self._sources(formula)))
         if formula != self._contrary:
             return outcome
         self.computed_since_contrary = False
         return not outcome
+
+    def _sources(self, formula: object) -> tuple[int, ...]:
+        if not isinstance(formula, Formula):
+            return ()
+        if formula.op == "axis":
+            return (int(self._stand_ins[formula.left].shape[formula.right]),)
+        return self._sources(formula.left) + self._sources(formula.right)
 
     def _edge(self, operand: Any) -> Edge:
         """An operand as an Edge. Sizes in it are computed by operators, from the shapes that they were read from."""

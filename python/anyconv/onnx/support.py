@@ -33,7 +33,7 @@ def require_supported(network: Network) -> Network:
     for call in network.calls:
         if narrow.intersection(call.inputs) and call.op not in ("Cast", "Shape"):
             narrow.update(call.outputs)
-        if feature := _missing_feature(call, network, used, narrow):
+        if (feature := _missing_feature(call, network, used, narrow)) is not None:
             missing[feature].append(call.name)
     if missing:
         lines = "".join(f"\n  {feature}: {some(nodes)}" for feature, nodes in sorted(missing.items()))

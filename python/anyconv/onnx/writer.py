@@ -56,8 +56,8 @@ def _value_info(port: Port) -> onnx.ValueInfoProto:
 def _node(call: Call, name: str, opset: int) -> onnx.NodeProto:
     node, schema = helper.make_node(call.op, call.inputs, call.outputs, name), onnx.defs.get_schema(call.op, opset)
     for key, value in call.attrs.items():
-        kind: Any = int(schema.attributes[key].type)
-        node.attribute.append(helper.make_attribute(key, _attribute(value), attr_type=kind))
+        kind: Any = schema.attributes[key].type
+        node.attribute.append(helper.make_attribute(key, _attribute(value), attr_type=kind.value))
     return node
 
 

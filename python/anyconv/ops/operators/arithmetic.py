@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import reduce
 
-from ...graph import BOOL, DType, Edge, operator, shape_error
+from ...graph import BOOL, FLOAT, INT, Constant, DType, Edge, operator, shape_error
 from ..primitives import scalar
 from .checks import require_float, require_same_type
 
@@ -91,7 +91,10 @@ def pow_(base: Edge, exponent: Edge) -> Edge:
     known = scalar.single_value(exponent) if scalar.broadcast_shape(base.shape, exponent.shape) == base.shape else None
     if known in (1, 2, 3):
         return reduce(scalar.MUL, [base] * int(known or 1))
-    return scalar.POW(base, cast(exponent, to=base.dtype))
+    if base.dtype == exponent.dtype == INT and isinstance(exponent, Constant) and (exponent.array >= 0).all():
+        return scalar.POW(base, exponent)
+    power: Edge = cast(scalar.POW(cast(base, to=FLOAT), cast(exponent, to=FLOAT)), to=base.dtype)
+    return power
 
 
 @operator("Where")

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ...graph import FLOAT, Constant, Edge, operator, shape_error
+from ...graph import FLOAT, Constant, Edge, operator, shape_error, unsupported
 from ..primitives import MATMUL
 from ..primitives.scalar import broadcast_shape
 from ..primitives.views import broadcast, permute, reshape
@@ -43,11 +43,13 @@ def linear(
     transB: int = 0,  # noqa: N803
 ) -> Edge:
     require_float(c)
-    if a.ndim != 2 or b.ndim != 2:
+    if not a.shape or b.ndim != 2:
         raise shape_error(f"expects two matrices, got shapes {a.shape} and {b.shape}.")
+    if a.ndim != 2:  # allowed from opset 29
+        raise unsupported(f"got shape {a.shape} as its first operand; only a matrix is supported.")
     y = (permute(a, (1, 0)) if transA else a) @ (permute(b, (1, 0)) if transB else b)
     y = y if alpha == 1 else y * alpha
-    if c is None:
+    if c is None or beta == 0:
         return y
     if broadcast_shape(y.shape, c.shape) != y.shape:
         raise shape_error(f"cannot add a bias of shape {c.shape} to a product of shape {y.shape}.")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from ...graph import Edge, operator, shape_error, unsupported
+from ...graph import Constant, Edge, operator, shape_error, unsupported
 from ...graph import axis as from_front
 from ..primitives import views
 from ..primitives.scalar import broadcast_shape, single_value
 from .checks import distinct_axes, integers, require_same_type
+from .constants import require_sane_size
 
 
 @operator("Identity")
@@ -66,6 +67,8 @@ def expand(x: Edge, shape: Edge) -> Edge:
     sizes = tuple(integers(shape, "shape"))
     if any(size < 0 for size in sizes):
         raise shape_error(f"cannot expand shape {x.shape} to {sizes}.")
+    if isinstance(x, Constant):
+        require_sane_size(math.prod(size or 1 for size in sizes))
     return views.broadcast(x, broadcast_shape(x.shape, sizes))
 
 
@@ -78,7 +81,8 @@ def slice_(x: Edge, starts: Edge, ends: Edge, axes: Edge | None = None, steps: E
         raise shape_error(f"cannot slice axes {chosen} from {first} to {last} in steps of {strides}.")
     region = list(views.whole(x.shape))
     for axis, start, end, step in zip(chosen, first, last, strides, strict=True):
-        region[axis] = region[axis][start:end:step]
+        # Going backwards, ONNX clamps a start before the first element to it, where Python gives nothing.
+        region[axis] = region[axis][max(start, -x.shape[axis]) : end : step]
     return views.take(x, tuple(region))
 
 
