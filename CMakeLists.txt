@@ -53,6 +53,7 @@ add_library(anyconv_core STATIC
   csrc/nnpack/winograd.cpp
 )
 target_link_libraries(anyconv_core PUBLIC Threads::Threads)
+set_target_properties(anyconv_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 
 # Compiles the micro-kernels once more, in the namespace `name`, for the vector type `vector` of csrc/simd/vec.h.
 function(add_instruction_set name vector)

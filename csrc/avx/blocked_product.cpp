@@ -12,35 +12,51 @@ Index even_block(Index total, Index most, Index unit) {
 
 }  // namespace
 
-void multiply_transposed(const GemmKernels& kernels, Matrix left, Matrix right, float* const* out, Index rows,
-                         Index columns, Index depth, bool accumulate, const float** table) {
-  for (Index row = 0; row < rows; ++row) table[row] = left.data + row;
+void TransposedProduct::run(const GemmKernels& kernels) const {
   PanelProduct product{};
-  product.a = table;
   product.a_step = left.stride;
   product.b_step = right.stride;
-  product.out = out;
-  product.rows = rows;
   product.taps = 1;
   product.depth = depth;
   product.finish = no_finish;
-  if (accumulate) product.finish.addend = out;
-  for (; product.column < columns; product.column += kernels.panel_width) {
-    product.b = right.data + product.column;
-    product.columns = static_cast<int>(std::min<Index>(kernels.panel_width, columns - product.column));
+
+  // The calls take turns at the two spans, so a single panel is done in two halves.
+  const Index panels = divide_up(columns, kernels.panel_width);
+  const Index pieces = panels == 1 && rows >= 2 * tile_rows ? 2 : 1, calls = panels * pieces;
+  const Index total = std::max<Index>(upcoming[0].size + upcoming[1].size, 1);
+  const Index first_calls =
+      std::clamp<Index>((calls * upcoming[0].size + total / 2) / total, 1, std::max<Index>(calls - 1, 1));
+  for (Index call = 0; call < calls; ++call) {
+    const bool first = call < first_calls;
+    const Span& span = upcoming[first ? 0 : 1];
+    const Range share = first ? Range{0, span.size}.part(call, first_calls)
+                              : Range{0, span.size}.part(call - first_calls, calls - first_calls);
+    product.upcoming = span.data + share.begin;
+    product.upcoming_size = share.size();
+
+    const Range piece = Range{0, rows}.part(call % pieces, pieces),
+                panel = Range{0, columns}.block(call / pieces, kernels.panel_width);
+    product.transposed = left.data + piece.begin;
+    product.out = out + piece.begin;
+    product.finish.addend = accumulate ? product.out : nullptr;
+    product.rows = piece.size();
+    product.b = right.data + panel.begin;
+    product.column = panel.begin;
+    product.columns = static_cast<int>(panel.size());
     kernels.multiply_panel(product);
   }
 }
 
 BlockedProduct::BlockedProduct(const Target& target, const Shape& shape) : kernels_(target.kernels), shape_(shape) {
   require(std::min({shape.batch, shape.rows, shape.bundles, shape.bundle_size, shape.depth}) > 0, "a product is empty");
-  constexpr Index most_rows = 132, most_columns = 288, most_depth = 128;  // the three blocks take about 380 KB
+  constexpr Index most_sides = 420, most_columns = 288, most_depth = 128;  // the three blocks take 400 KB at most
   const Index most_bundles = std::max<Index>(most_columns / shape.bundle_size, 1);
   const Index unit = most_bundles >= kernels_.gemm.panel_width ? kernels_.gemm.panel_width
                      : most_bundles >= kernels_.lanes          ? kernels_.lanes
                                                                : 1;
-  block_rows_ = even_block(shape.rows, most_rows, tile_rows);
   block_bundles_ = even_block(shape.bundles, most_bundles / unit * unit, unit);
+  const Index most_rows = most_sides - std::min(block_bundles_ * shape.bundle_size, most_columns);
+  block_rows_ = even_block(shape.rows, most_rows, tile_rows);
   block_depth_ = even_block(shape.depth, most_depth, 1);
   row_blocks_ = divide_up(shape.rows, block_rows_);
   bundle_blocks_ = divide_up(shape.bundles, block_bundles_);
@@ -56,7 +72,6 @@ BlockedProduct::BlockedProduct(const Target& target, const Shape& shape) : kerne
   sums_size_ = block_rows_ * right_stride_;
   left_ = task_scratch.reserve<float>(block_depth_ * left_stride_);
   right_ = task_scratch.reserve<float>(block_depth_ * right_stride_);
-  left_table_ = task_scratch.reserve<const float*>(block_rows_);
   sums_table_ = task_scratch.reserve<float*>(block_rows_);
   sums_ = parts_ > 1 ? shared_scratch.reserve<float>(blocks_ * parts_ * sums_size_)
                      : task_scratch.reserve<float>(sums_size_);
@@ -105,8 +120,11 @@ void BlockedProduct::compute(const Context& context, const Block& block, Range d
     const Range stretch = depth.part(step, steps);
     stage_left(context, block, stretch, left);
     stage_right(context, block, stretch, right);
-    multiply_transposed(kernels_.gemm, left, right, out, block.rows.size(), block.bundles.size() * shape_.bundle_size,
-                        stretch.size(), step > 0, left_table_.in(scratch));
+    const auto upcoming =
+        step + 1 < steps ? sources(context, block, depth.part(step + 1, steps)) : std::array<Span, 2>{};
+    const Index columns = block.bundles.size() * shape_.bundle_size;
+    TransposedProduct{left, right, out, block.rows.size(), columns, stretch.size(), step > 0, upcoming}.run(
+        kernels_.gemm);
   }
 }
 

@@ -5,9 +5,16 @@
 // split into parts, which a second pass adds in order.
 #pragma once
 
+#include <array>
+
 #include "runtime/step.h"
 
 namespace anyconv::avx {
+
+struct Span {
+  const float* data;
+  Index size;
+};
 
 // Rows of floats, `stride` apart.
 struct Matrix {
@@ -15,10 +22,17 @@ struct Matrix {
   Index stride;
 };
 
-// out[row][column] = or += the sum over k of left[k][row] * right[k][column]. `out` is a row table, and `table` is room
-// for another. The rows of `right` must be readable up to a whole number of vectors.
-void multiply_transposed(const GemmKernels& kernels, Matrix left, Matrix right, float* const* out, Index rows,
-                         Index columns, Index depth, bool accumulate, const float** table);
+// out[row][column] = or += the sum over k of left[k][row] * right[k][column]. The rows of `right` must be readable up
+// to a whole number of vectors.
+struct TransposedProduct {
+  Matrix left, right;
+  float* const* out;  // a row table
+  Index rows, columns, depth;
+  bool accumulate;
+  std::array<Span, 2> upcoming;  // fetched meanwhile
+
+  void run(const GemmKernels& kernels) const;
+};
 
 class BlockedProduct : public Step {
  public:
@@ -39,6 +53,8 @@ class BlockedProduct : public Step {
 
   virtual void stage_left(const Context& context, const Block& block, Range depth, Matrix to) const = 0;
   virtual void stage_right(const Context& context, const Block& block, Range depth, Matrix to) const = 0;
+  // What staging a stretch of the depth will read, where that is contiguous.
+  virtual std::array<Span, 2> sources(const Context&, const Block&, Range) const { return {}; }
   // `from` holds the block's rows.
   virtual void deliver(const Context& context, const Block& block, Matrix from) const = 0;
 
@@ -54,7 +70,6 @@ class BlockedProduct : public Step {
   Index left_stride_, right_stride_, sums_size_;
   Region<float> left_, right_;
   Region<float> sums_;  // shared if there are several parts
-  Region<const float*> left_table_;
   Region<float*> sums_table_;
 };
 

@@ -17,6 +17,7 @@ class Bands {
     step.reads(conv.x);
     tap_stride_ = round_up(x_.channels, target.kernels.lanes);
     span_ = window_.columns.span(y_.width);
+    streams_ = conv.x.size() * Index{sizeof(float)} > 2 * target.threads * target.cache_bytes;
     const double cycles = static_cast<double>(y_.pixels()) * tap_stride_ * (window_.taps() + 4) / target.kernels.lanes;
     tasks_ = target.tasks_for(cycles, y_.batch * y_.height);
     table_ = step.task_scratch.reserve<const float*>(window_.rows.span(std::min(most_rows, y_.height)) * span_);
@@ -38,7 +39,7 @@ class Bands {
         body(Pixel{sample, top + row, 0},
              DepthwiseRow{table + row * window_.rows.stride * span_, window_.rows.dilation * span_,
                           window_.columns.stride, window_.columns.dilation, window_.rows.kernel, window_.columns.kernel,
-                          y_.width, x_.channels, tap_stride_});
+                          y_.width, x_.channels, tap_stride_, streams_});
       }
       done += count;
     }
@@ -64,6 +65,7 @@ class Bands {
   Window window_;
   std::vector<float> zeros_;
   Index tap_stride_, span_, tasks_;
+  bool streams_;
   Region<const float*> table_;
 };
 

@@ -45,6 +45,7 @@ class DirectConv final : public Step {
     depth_ = joined_ ? window_.columns.kernel * x_.channels : x_.channels / groups_;
     zeros_.resize(std::max(depth_, x_.channels));
     plan_tasks(target);
+    choose_streamed(target);
 
     const Index block = divide_up(divide_up(output_.image.pixels(), tile_rows), pixel_blocks_) * tile_rows;
     inputs_ = task_scratch.reserve<const float*>(taps_ * block);
@@ -87,6 +88,14 @@ class DirectConv final : public Step {
     }
     runs_ = std::clamp<Index>(divide_up(wanted, slabs_ * pixel_blocks_), 1, panels / slabs_);
     pixel_blocks_ = std::max(pixel_blocks_, std::min(wanted / (slabs_ * runs_), tiles / 2));
+  }
+
+  // Weights that stay in cache need no prefetching, so it can go to the next block of the larger image instead.
+  void choose_streamed(const Target& target) {
+    const Image& y = output_.image;
+    if (panels_.offset(groups_, 0) * Index{sizeof(float)} > target.cache_bytes / 4 || slabs_ * runs_ > 1) return;
+    const Image& larger = x_.pixels() == y.pixels() && x_.channels > y.channels ? x_ : y;
+    if (larger.evenly_spaced() && larger.pixel_stride == larger.channels) streamed_ = larger;
   }
 
   // Fills table[tap][pixel] for some pixels of one row. Returns the rest of `borders`.
@@ -142,21 +151,29 @@ class DirectConv final : public Step {
     PanelProduct product{};
     product.a = inputs;
     product.a_tap_stride = product.rows = pixels.size();
-    product.a_step = 1;
     product.out = outputs;
     product.taps = taps_;
     product.depth = depth_;
     product.finish = output_.finish(context, addends);
-    Range channels{output_.image.channels, 0};
+    Range channels{output_.image.channels, 0}, upcoming{0, 0};
+    if (streamed_) {
+      const Index stride = streamed_->pixel_stride, end = std::min(pixels.end + pixels.size(), streamed_->pixels());
+      upcoming = {pixels.end * stride, end * stride};
+    }
     for (Index number = panels.begin; number < panels.end; ++number) {
       const Index group = number / panels_.count(), panel = number % panels_.count();
       product.a_offset = group * depth_;
       product.b = weights_ ? context.data(*weights_) + panels_.offset(group, panel) : nullptr;
-      product.b_step = panels_.stride(panel);
       product.column = group * panels_.channels + panels_.columns(panel).begin;
       product.columns = static_cast<int>(panels_.columns(panel).size());
-      product.upcoming_size = panels_.depth * product.b_step;
-      product.upcoming = product.b + product.upcoming_size;
+      if (upcoming.size() > 0) {
+        const Range share = upcoming.part(number - panels.begin, panels.size());
+        product.upcoming = context.data(streamed_->address) + share.begin;
+        product.upcoming_size = share.size();
+      } else {
+        product.upcoming_size = panels_.depth * panels_.stride(panel);
+        product.upcoming = product.b + product.upcoming_size;
+      }
       kernels_.multiply_panel(product);
       channels = {std::min(channels.begin, product.column), product.column + product.columns};
     }
@@ -170,6 +187,7 @@ class DirectConv final : public Step {
   Index groups_;
   Panels panels_;
   std::optional<Address> weights_;
+  std::optional<Image> streamed_;
   bool joined_;
   Index taps_, depth_;
   Index slabs_ = 1, pixel_blocks_, runs_;

@@ -71,6 +71,21 @@ class WeightGrad final : public BlockedProduct {
     });
   }
 
+  // A block that takes less than half of the channels would fetch more than it uses.
+  std::array<Span, 2> sources(const Context& context, const Block& block, Range pixels) const override {
+    const auto span = [&](const Image& image, Index channels, const Pixel& first, const Pixel& last) {
+      const Index begin = image.offset(first), size = image.offset(last) + image.channels - begin;
+      return 2 * channels > image.pixel_stride && size > 0 ? Span{context.data(image.address) + begin, size} : Span{};
+    };
+    const auto last_read = [&](const Pixel& at) {
+      return Pixel{at.sample, std::clamp<Index>(window_.rows.source(at.row, window_.rows.kernel - 1), 0, x_.height - 1),
+                   std::clamp<Index>(window_.columns.source(at.column, window_.columns.kernel - 1), 0, x_.width - 1)};
+    };
+    const Pixel first = y_.pixel(pixels.begin), last = y_.pixel(pixels.end - 1);
+    return {span(y_, block.rows.size(), first, last),
+            span(x_, block.bundles.size(), last_read(first), last_read(last))};
+  }
+
   void deliver(const Context& context, const Block& block, Matrix from) const override {
     const Index taps = window_.taps(), channels = block.bundles.size(), filter_size = weights_.channels * taps;
     float* out = context.data(weights_.address) + (block.sample * filters_ + block.rows.begin) * filter_size +

@@ -67,9 +67,9 @@ void bind_records(py::module_& module) {
   py::class_<View>(module, "View")
       .def(py::init([](bool resident, Index slot, Index offset, Index element_bytes, std::vector<Index> shape,
                        std::vector<Index> strides) {
-        require(shape.size() == strides.size(), "a view needs one stride for each axis");
-        require(std::all_of(shape.begin(), shape.end(), [](Index size) { return size > 0; }), "a view cannot be empty");
-        return View{{resident, slot, offset}, type_of_size(element_bytes), std::move(shape), std::move(strides)};
+        View view{{resident, slot, offset}, type_of_size(element_bytes), std::move(shape), std::move(strides)};
+        access_of(view, false);  // so that no step ever plans with sizes that overflow
+        return view;
       }));
   using Pair = std::array<Index, 2>;
   py::class_<Sliding>(module, "Sliding")

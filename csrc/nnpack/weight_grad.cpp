@@ -34,7 +34,6 @@ class WinogradWeightGrad final : public Step {
     filter_parts_ =
         std::max(divide_up(out_channels, most_filters),
                  std::min(divide_up(4 * target.threads, tiling_.positions), divide_up(out_channels, 2 * tile_rows)));
-    grad_table_ = task_scratch.reserve<const float*>(most_filters);
     sum_table_ = task_scratch.reserve<float*>(most_filters);
     taps_ = task_scratch.reserve<float>(9 * sums_.row_stride);
   }
@@ -70,9 +69,11 @@ class WinogradWeightGrad final : public Step {
       for (Index row = rows.begin; row < rows.end; ++row) {
         const Pixel corner = tiling_.corner(tiles.begin + row);
         tiling_.list_inputs(context.data(x.address), corner, pixels);
-        kernels_.transform_input(pixels, 0, x.channels, inputs_.at(context, 0, row), inputs_.position_stride);
+        kernels_.transform_input(pixels, tiling_.tile * x.pixel_stride, 0, x.channels, inputs_.at(context, 0, row),
+                                 inputs_.position_stride);
         tiling_.list_outputs(context.data(y.address), corner, pixels);
-        kernels_.transform_output_grad(pixels, 0, y.channels, grads_.at(context, 0, row), grads_.position_stride);
+        kernels_.transform_output_grad(pixels, tiling_.tile * y.pixel_stride, 0, y.channels, grads_.at(context, 0, row),
+                                       grads_.position_stride);
       }
     });
   }
@@ -83,10 +84,17 @@ class WinogradWeightGrad final : public Step {
       const Range filters = Range{0, tiling_.y.channels}.part(task % filter_parts_, filter_parts_);
       float** sums = sum_table_.in(scratch);
       for (Index i = 0; i < filters.size(); ++i) sums[i] = sums_.at(context, position, filters.begin + i);
-      avx::multiply_transposed(
-          target_.kernels.gemm, {grads_.at(context, position, 0) + filters.begin, grads_.row_stride},
-          {inputs_.at(context, position, 0), inputs_.row_stride}, sums, filters.size(),
-          round_up(tiling_.x.channels, target_.kernels.lanes), tiles, accumulate, grad_table_.in(scratch));
+      const auto next_position = [&](const Stage& stage) {
+        const Range share = Range{0, tiles * stage.row_stride}.part(task % filter_parts_, filter_parts_);
+        return avx::Span{stage.at(context, std::min(position + 1, tiling_.positions - 1), 0) + share.begin,
+                         share.size()};
+      };
+      const avx::Matrix grads{grads_.at(context, position, 0) + filters.begin, grads_.row_stride};
+      const avx::Matrix inputs{inputs_.at(context, position, 0), inputs_.row_stride};
+      const Index columns = round_up(tiling_.x.channels, target_.kernels.lanes);
+      avx::TransposedProduct{grads,   inputs, sums,       filters.size(),
+                             columns, tiles,  accumulate, {next_position(grads_), next_position(inputs_)}}
+          .run(target_.kernels.gemm);
     });
   }
 
@@ -107,7 +115,6 @@ class WinogradWeightGrad final : public Step {
   Image weights_;
   Index blocks_, filter_parts_;
   Stage inputs_, grads_, sums_;
-  Region<const float*> grad_table_;
   Region<float*> sum_table_;
   Region<float> taps_;
 };

@@ -55,7 +55,7 @@ class TransformWeights final : public Step {
         taps[tap] = staged;
       }
       float* to = context.data(to_) + layout_.offset(0, panel) + channels.begin * stride;
-      kernels_.transform_weights(taps, 0, channels.size() * stride, to, layout_.position_stride);
+      kernels_.transform_weights(taps, 0, 0, channels.size() * stride, to, layout_.position_stride);
     });
   }
 
@@ -153,7 +153,7 @@ class WinogradConv final : public Step {
     const float* pixels[max_positions];
     for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
       tiling_.list_inputs(context.data(tiling_.x.address), tiling_.corner(block.tiles.begin + tile), pixels);
-      kernels_.transform_input(pixels, channels.begin, channels.size(),
+      kernels_.transform_input(pixels, tiling_.tile * tiling_.x.pixel_stride, channels.begin, channels.size(),
                                block.inputs + tile * inputs_.tile_stride + channels.begin, inputs_.position_stride);
     }
   }
@@ -168,7 +168,7 @@ class WinogradConv final : public Step {
     }
     PanelProduct product{};
     product.a = inputs;
-    product.a_step = product.taps = 1;
+    product.taps = 1;
     product.out = products;
     product.rows = block.tiles.size();
     product.depth = layout_.in_channels;
@@ -178,10 +178,9 @@ class WinogradConv final : public Step {
     for (Index number = numbers.begin; number < numbers.end; ++number) {
       product.a_offset = position * inputs_.position_stride;
       product.b = context.data(weights_) + layout_.offset(position, panel);
-      product.b_step = layout_.row_stride(panel);
       product.column = position * products_.position_stride + panel * layout_.width;
-      product.columns = static_cast<int>(product.b_step);
-      product.upcoming_size = product.depth * product.b_step;
+      product.columns = static_cast<int>(layout_.row_stride(panel));
+      product.upcoming_size = product.depth * product.columns;
       product.upcoming = product.b + product.upcoming_size;
       target_.kernels.gemm.multiply_panel(product);
       if (++panel == panels) panel = 0, ++position;
@@ -207,7 +206,7 @@ class WinogradConv final : public Step {
                        addends + i * side);
       }
       kernels_.restore_output(block.products + tile * products_.tile_stride + channels.begin, products_.position_stride,
-                              pixels, channels.begin, channels.size(), finish);
+                              pixels, side * y.pixel_stride, channels.begin, channels.size(), finish);
 
       pending += columns;
       if (corner.column + columns < y.width && tile + 1 < tiles.end) continue;

@@ -13,7 +13,7 @@ Index Target::tasks_for(double cycles, Index most) const {
   return tasks > threads && tasks < most ? tasks / threads * threads : tasks;
 }
 
-void Step::declare(const View& view, bool writes) {
+Access access_of(const View& view, bool writes) {
   require(view.shape.size() == view.strides.size(), "a view needs one stride for each axis");
   require(view.shape.size() <= Odometer::max_loops, "a view has too many axes");
   require(view.address.slot >= 0, "a slot cannot be negative");
@@ -31,7 +31,7 @@ void Step::declare(const View& view, bool writes) {
   }
   require(!overflow && first >= 0, "a view reaches outside its buffer");
   require(view.address.offset % element == 0, "a view is not aligned to its elements");
-  accesses_.push_back({{view.address.resident, view.address.slot, first}, end, element, writes});
+  return {{view.address.resident, view.address.slot, first}, end, element, writes};
 }
 
 Address checked_vector(const View& view, Index size) {

@@ -65,22 +65,23 @@ struct Access {
   bool writes;
 };
 
+// Throws if the view is malformed, or starts before its buffer.
+Access access_of(const View& view, bool writes);
+
 class Step {
  public:
   virtual ~Step() = default;
   virtual void run(const Context& context) const = 0;
 
   // A step declares every view that it uses, so that buffers can be checked before it runs.
-  void reads(const View& view) { declare(view, false); }
-  void writes(const View& view) { declare(view, true); }
+  void reads(const View& view) { accesses_.push_back(access_of(view, false)); }
+  void writes(const View& view) { accesses_.push_back(access_of(view, true)); }
   const std::vector<Access>& accesses() const { return accesses_; }
 
   ScratchLayout task_scratch;    // each running task has its own
   ScratchLayout shared_scratch;  // all tasks of one run see the same
 
  private:
-  void declare(const View& view, bool writes);
-
   std::vector<Access> accesses_;
 };
 

@@ -22,13 +22,17 @@ struct Finish {
 
 constexpr int tile_rows = 6;
 
-// out[row][column + j] = finish(sum over tap and k of a[tap * a_tap_stride + row][a_offset + k * a_step] * b[...][j]),
-// where each k of each tap takes the next row of b. Rows of b are readable up to a whole number of vectors.
+// out[row][column + j] = finish(sum over tap and k of a(row, tap, k) * b(tap, k)[j]). Each k of each tap takes the next
+// row of b, and rows of b are readable up to a whole number of vectors. The operands come in one of two forms.
 struct PanelProduct {
+  // a(row, tap, k) is a[tap * a_tap_stride + row][a_offset + k], and b is packed: its rows are those whole vectors.
   const float* const* a;
-  Index a_tap_stride, a_offset, a_step;
+  Index a_tap_stride, a_offset;
+  // Or, if `a` is null: there is one tap, a(row, k) is transposed[k * a_step + row], and the rows of b are b_step
+  // apart.
+  const float* transposed;
+  Index a_step, b_step;
   const float* b;
-  Index b_step;
   float* const* out;
   Index column;  // also applies to the bias and the addend
   Index rows, taps, depth;
@@ -54,6 +58,7 @@ struct DepthwiseRow {
   Index kernel_height, kernel_width;
   Index width, channels;
   Index tap_stride;  // of the weights or their gradient: the channels, rounded up to whole vectors
+  bool streams;      // whether the images are too large for the caches nearby, so that prefetching pays
 };
 
 struct DepthwiseKernels {
@@ -124,13 +129,17 @@ struct ElementwiseKernels {
 // ---- Winograd F(m x m, 3 x 3)
 
 // A transformed tile has (m + 2)^2 positions, `stride` apart, each a run of channels padded to whole vectors.
-// Row tables list a tile's pixels in row-major order, and `first` is the first channel to take from them.
+// Row tables list a tile's pixels in row-major order, and `first` is the first channel to take from them. `next_tile`
+// is the distance from a pixel to its like in the tile that comes next; it only guides prefetching.
 struct WinogradKernels {
-  void (*transform_input)(const float* const* pixels, Index first, Index channels, float* to, Index stride);
-  void (*transform_output_grad)(const float* const* pixels, Index first, Index channels, float* to, Index stride);
-  void (*transform_weights)(const float* const* taps, Index first, Index channels, float* to, Index stride);
-  void (*restore_output)(const float* from, Index stride, float* const* pixels, Index first, Index channels,
-                         const Finish&);
+  void (*transform_input)(const float* const* pixels, Index next_tile, Index first, Index channels, float* to,
+                          Index stride);
+  void (*transform_output_grad)(const float* const* pixels, Index next_tile, Index first, Index channels, float* to,
+                                Index stride);
+  void (*transform_weights)(const float* const* taps, Index next_tile, Index first, Index channels, float* to,
+                            Index stride);
+  void (*restore_output)(const float* from, Index stride, float* const* pixels, Index next_tile, Index first,
+                         Index channels, const Finish&);
   void (*restore_weight_grad)(const float* from, Index stride, float* const* taps, Index channels);
 };
 

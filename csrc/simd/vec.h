@@ -50,6 +50,12 @@ ANYCONV_INLINE void store(float* to, Vec value, int count) {
   Partial ? store_first(to, value, count) : store(to, value);
 }
 
+// Asks for a cache line `distance` floats away, which need not exist.
+ANYCONV_INLINE void prefetch(const float* near, Index distance) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(near) + distance * sizeof(float)),
+                     0, 2);
+}
+
 ANYCONV_INLINE IntVec bits(Vec value) { return reinterpret_cast<IntVec>(value); }
 ANYCONV_INLINE Vec from_bits(IntVec value) { return reinterpret_cast<Vec>(value); }
 ANYCONV_INLINE Vec abs(Vec value) { return from_bits(bits(value) & 0x7fffffff); }

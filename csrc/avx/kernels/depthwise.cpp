@@ -10,6 +10,22 @@ namespace {
 
 constexpr int tile_pixels = 7;
 
+// Sweeping over the channels of several pixels defeats the processor's prefetcher. So each vector of a tile asks for
+// its share of the `pixels` that follow `last`, in the order in which they lie if they are dense.
+ANYCONV_INLINE void prefetch_after(const float* last, Index pixels, Index channels, Index channel) {
+  constexpr Index line = 16, head_start = 256;
+  for (Index i = 0; i < pixels * lanes; i += line) prefetch(last, channels + head_start + channel * pixels + i);
+}
+
+// Only the bottom rows of a window are new; the others were read for the previous output row.
+template <int Pixels>
+ANYCONV_INLINE void prefetch_inputs(const DepthwiseRow& row, const float* const* table, Index stride, Index channel) {
+  if (Pixels < tile_pixels || !row.streams || row.kernel_width == 0) return;
+  for (Index i = row.kernel_height - 1; i >= 0 && i >= row.kernel_height - stride; --i) {
+    prefetch_after(table[i * row.row_step + (Pixels - 1) * stride], Pixels * stride, row.channels, channel);
+  }
+}
+
 // Width 0 stands for any width, stride and dilation.
 template <int Pixels, int Width, int Stride, bool Partial>
 ANYCONV_INLINE void forward_vector(const DepthwiseRow& row, const float* const* table, const float* weights,
@@ -18,6 +34,13 @@ ANYCONV_INLINE void forward_vector(const DepthwiseRow& row, const float* const* 
   const Vec bias = finish.bias ? load<Partial>(finish.bias + channel, count) : Vec{};
   ANYCONV_UNROLL
   for (int p = 0; p < Pixels; ++p) sums[p] = bias;
+
+  prefetch_inputs<Pixels>(row, table, Width > 0 ? Stride : row.stride, channel);
+  if (Pixels == tile_pixels && row.streams) {
+    const Index next_tile = 2 * Pixels * (out[1] - out[0]);
+    ANYCONV_UNROLL
+    for (int p = 0; p < Pixels; ++p) prefetch(out[p], channel + next_tile);
+  }
 
   weights += channel;
   for (Index i = 0; i < row.kernel_height; ++i) {
@@ -104,6 +127,8 @@ Index weight_grad_tiles(const DepthwiseRow row, const float* out_grad, Index pix
       ANYCONV_UNROLL
       for (int p = 0; p < Pixels; ++p)
         grads[p] = load<partial.value>(out_grad + (x + p) * pixel_stride + channel, count);
+      prefetch_inputs<Pixels>(row, row.table + x * row.stride, row.stride, channel);
+      if (row.streams) prefetch_after(out_grad + (x + Pixels - 1) * pixel_stride, Pixels, row.channels, channel);
       float* total = weight_grad + channel;
       for (Index i = 0; i < row.kernel_height; ++i) {
         for (Index j = 0; j < row.kernel_width; ++j, total += row.tap_stride) {

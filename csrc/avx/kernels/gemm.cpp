@@ -62,25 +62,51 @@ ANYCONV_INLINE void finish_tile(const PanelProduct& product, Index row, Vec (&su
   }
 }
 
-template <int Rows, int Vectors>
-ANYCONV_INLINE void add_outer_product(const float* const (&a)[Rows], Index k, const float* b,
-                                      Vec (&sums)[Rows][Vectors]) {
+template <int Rows, int Vectors, class Element>
+ANYCONV_INLINE void add_outer_product(Element a, const float* b, Vec (&sums)[Rows][Vectors]) {
   Vec columns[Vectors];
   ANYCONV_UNROLL
   for (int j = 0; j < Vectors; ++j) columns[j] = load(b + j * lanes);
   ANYCONV_UNROLL
   for (int i = 0; i < Rows; ++i) {
-    const Vec value = broadcast(a[i][k]);
+    const Vec value = broadcast(a(i));
     ANYCONV_UNROLL
     for (int j = 0; j < Vectors; ++j) sums[i][j] = multiply_add(value, columns[j], sums[i][j]);
   }
 }
 
-// `Packed` says that both steps are the dense ones, which turns them into constants.
+template <int Rows, int Vectors>
+ANYCONV_INLINE void sum_over_taps(const PanelProduct& product, Index row, Prefetcher& prefetcher,
+                                  Vec (&sums)[Rows][Vectors]) {
+  const float* b = product.b;
+  for (Index tap = 0; tap < product.taps; ++tap) {
+    const float* a[Rows];
+    ANYCONV_UNROLL
+    for (int i = 0; i < Rows; ++i) a[i] = product.a[tap * product.a_tap_stride + row + i] + product.a_offset;
+    const Index depth = product.depth;
+#pragma GCC unroll 2
+    for (Index k = 0; k != depth; ++k, b += Vectors * lanes) {
+      prefetcher.advance();
+      add_outer_product([&](int i) { return a[i][k]; }, b, sums);
+    }
+  }
+}
+
+template <int Rows, int Vectors>
+ANYCONV_INLINE void sum_transposed(const PanelProduct& product, Index row, Prefetcher& prefetcher,
+                                   Vec (&sums)[Rows][Vectors]) {
+  const float *a = product.transposed + row, *b = product.b;
+  const Index a_step = product.a_step, b_step = product.b_step;
+#pragma GCC unroll 2
+  for (Index k = product.depth; k > 0; --k, a += a_step, b += b_step) {
+    prefetcher.advance();
+    __builtin_prefetch(a + 2 * tile_rows);  // the next tile's part of this row
+    add_outer_product([&](int i) { return a[i]; }, b, sums);
+  }
+}
+
 template <int Rows, int Vectors, bool Packed>
 void multiply_tiles(const PanelProduct& product, Index row, Index tiles, Prefetcher& shared_prefetcher) {
-  const Index a_step = Packed ? 1 : product.a_step, b_step = Packed ? Vectors * lanes : product.b_step;
-  const Index end = product.depth * a_step;
   Prefetcher prefetcher = shared_prefetcher;
   for (; tiles > 0; --tiles, row += Rows) {
     Vec sums[Rows][Vectors];
@@ -91,16 +117,10 @@ void multiply_tiles(const PanelProduct& product, Index row, Index tiles, Prefetc
       __builtin_prefetch(product.out[row + i] + product.column, 1);
       if (product.finish.addend) __builtin_prefetch(product.finish.addend[row + i] + product.column);
     }
-    const float* b = product.b;
-    for (Index tap = 0; tap < product.taps; ++tap) {
-      const float* a[Rows];
-      ANYCONV_UNROLL
-      for (int i = 0; i < Rows; ++i) a[i] = product.a[tap * product.a_tap_stride + row + i] + product.a_offset;
-#pragma GCC unroll 2
-      for (Index k = 0; k != end; k += a_step, b += b_step) {
-        prefetcher.advance();
-        add_outer_product(a, k, b, sums);
-      }
+    if constexpr (Packed) {
+      sum_over_taps(product, row, prefetcher, sums);
+    } else {
+      sum_transposed(product, row, prefetcher, sums);
     }
     if (product.columns == Vectors * lanes) {
       finish_tile<Rows, Vectors, false>(product, row, sums);
@@ -125,7 +145,6 @@ ANYCONV_INLINE void dispatch(int rows, int vectors, const PanelProduct& product,
 
 void multiply_panel(const PanelProduct& product) {
   const int vectors = (product.columns + lanes - 1) / lanes;
-  const bool packed = product.a_step == 1 && product.b_step == vectors * lanes;
   const Index tiles = (product.rows + tile_rows - 1) / tile_rows;
   const Index steps = tiles * product.taps * product.depth;
 
@@ -140,8 +159,8 @@ void multiply_panel(const PanelProduct& product) {
   const int height = static_cast<int>(product.rows / tiles);
   const Index taller = product.rows - tiles * height;
   const auto run = [&](int rows, Index row, Index count) {
-    packed ? dispatch<true>(rows, vectors, product, row, count, prefetcher)
-           : dispatch<false>(rows, vectors, product, row, count, prefetcher);
+    product.a ? dispatch<true>(rows, vectors, product, row, count, prefetcher)
+              : dispatch<false>(rows, vectors, product, row, count, prefetcher);
   };
   if (taller > 0) run(height + 1, 0, taller);
   run(height, taller * (height + 1), tiles - taller);

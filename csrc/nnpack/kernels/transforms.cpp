@@ -154,37 +154,58 @@ ANYCONV_INLINE void transform_tile(Read read, Write write) {
   }
 }
 
+// A tile touches more streams than a processor follows by itself, so each access also fetches what a later one needs:
+// in the transformed domain the next lines, and in an image the next tile's pixel.
+constexpr Index lookahead = 32;
+
+ANYCONV_INLINE Vec load_transformed(const float* from) {
+  prefetch(from, lookahead);
+  return load(from);
+}
+
 template <class Transform>
-void transform(const float* const* pixels, Index first, Index channels, float* to, Index stride) {
-  for_each_vector(channels, [=](Index channel, auto partial, int count) {
+void transform(const float* const* pixels, Index next_tile, Index first, Index channels, float* to, Index stride) {
+  for_each_vector(channels, [=](Index channel, auto partial, int count) __attribute__((always_inline)) {
     constexpr bool is_partial = partial.value;
-    transform_tile<Transform>([=](Index i) { return load<is_partial>(pixels[i] + first + channel, count); },
-                              [=](Index i, Vec value) { store(to + i * stride + channel, value); });
+    const auto read = [=](Index i) {
+      prefetch(pixels[i], first + channel + next_tile);
+      return load<is_partial>(pixels[i] + first + channel, count);
+    };
+    const auto write = [=](Index i, Vec value) {
+      prefetch(to + i * stride + channel, lookahead);
+      store(to + i * stride + channel, value);
+    };
+    transform_tile<Transform>(read, write);
   });
 }
 
 template <int M>
-void restore_output(const float* from, Index stride, float* const* pixels, Index first, Index channels,
+void restore_output(const float* from, Index stride, float* const* pixels, Index next_tile, Index first, Index channels,
                     const Finish& finish) {
   const Vec low = broadcast(finish.low), high = broadcast(finish.high);
   const float* const* addend = finish.addend;
-  for_each_vector(channels, [&](Index channel, auto partial, int count) {
+  for_each_vector(channels, [&](Index channel, auto partial, int count) __attribute__((always_inline)) {
     constexpr bool is_partial = partial.value;
     const Index at = first + channel;
     const Vec bias = finish.bias ? load<is_partial>(finish.bias + at, count) : Vec{};
-    transform_tile<Collect<M, M, false>>([=](Index i) { return load(from + i * stride + channel); },
-                                         [=](Index i, Vec value) {
-                                           value += bias;
-                                           if (addend) value += load<is_partial>(addend[i] + at, count);
-                                           store<is_partial>(pixels[i] + at, clamp(value, low, high), count);
-                                         });
+    const auto read = [=](Index i) { return load_transformed(from + i * stride + channel); };
+    const auto write = [=](Index i, Vec value) {
+      value += bias;
+      if (addend) {
+        prefetch(addend[i], at + next_tile);
+        value += load<is_partial>(addend[i] + at, count);
+      }
+      prefetch(pixels[i], at + next_tile);
+      store<is_partial>(pixels[i] + at, clamp(value, low, high), count);
+    };
+    transform_tile<Collect<M, M, false>>(read, write);
   });
 }
 
 template <int M>
 void restore_weight_grad(const float* from, Index stride, float* const* taps, Index channels) {
   for (Index channel = 0; channel < channels; channel += lanes) {
-    transform_tile<Collect<M, 3, true>>([=](Index i) { return load(from + i * stride + channel); },
+    transform_tile<Collect<M, 3, true>>([=](Index i) { return load_transformed(from + i * stride + channel); },
                                         [=](Index i, Vec value) { store(taps[i] + channel, value); });
   }
 }

@@ -15,7 +15,7 @@ from ..view import View
 from .correlation import Algorithm, Geometry, correlation_claim, weight_grad_claim, without_axis
 from .epilogue import EpilogueForm, split_epilogue
 from .kernel import HostImplementation, Kernel, Linker
-from .machine import Machine
+from .machine import Machine, overlapped
 
 MAX_DOT_PIXELS = 2  # with more, a register tile reuses each weight enough to win
 
@@ -63,7 +63,7 @@ def direct_seconds(machine: Machine, pixels: int, depth: int, columns: int, grou
     """For each group, [pixels x depth] times packed [depth x columns]. The weights arrive while the kernel computes."""
     weights = groups * depth * machine.whole_vectors(columns)
     finishing = machine.cycles(pixels * groups * machine.whole_vectors(columns) / machine.lanes)
-    return max(machine.multiplying(max(pixels, 4) * weights), machine.streaming(weights)) + finishing
+    return overlapped(machine.multiplying(max(pixels, 4) * weights), machine.streaming(weights)) + finishing
 
 
 class Conv2dAvxOp(HostImplementation):
@@ -85,7 +85,7 @@ class Conv2dAvxOp(HostImplementation):
         name = "gemm" if taps == 1 else "direct"
         if node.op is CONV_WEIGHT_GRAD:
             columns = machine.whole_vectors(inputs * taps)
-            seconds = 1.15 * machine.multiplying(shape.pixels * shape.groups * max(outputs, 4) * columns)
+            seconds = machine.multiplying(1.15 * shape.pixels * shape.groups * (max(outputs, 4) + 8) * columns)
             return weight_grad_claim(name, seconds, node, _native.direct_weight_grad)
         if node.op is CONV_INPUT_GRAD:
             inputs, outputs = outputs, inputs

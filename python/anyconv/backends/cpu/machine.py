@@ -22,7 +22,7 @@ _ALLOWED = {
 }
 
 _CYCLES_PER_SECOND = 3e9
-_MEMORY_BYTES_PER_SECOND = 16e9  # for one core
+_MEMORY_BYTES_PER_SECOND = 11e9  # for one core
 _CORES_THAT_FILL_MEMORY = 6
 
 
@@ -48,6 +48,11 @@ class Machine:
     def streaming(self, floats: float) -> float:
         """Seconds to fetch from main memory."""
         return 4 * floats / (_MEMORY_BYTES_PER_SECOND * min(self.threads, _CORES_THAT_FILL_MEMORY))
+
+
+def overlapped(arithmetic: float, fetching: float) -> float:
+    """Seconds for a kernel that prefetches while it computes, which hides most of the shorter of the two."""
+    return max(arithmetic, fetching) + 0.2 * min(arithmetic, fetching)
 
 
 def instruction_sets() -> list[str]:

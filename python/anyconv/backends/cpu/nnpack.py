@@ -13,9 +13,10 @@ from ..implementation import BackendType, Claim, Refusal, Surroundings
 from ..view import View
 from .correlation import Algorithm, Geometry, correlation_claim, weight_grad_claim, without_axis
 from .kernel import HostImplementation, Linker
-from .machine import Machine
+from .machine import Machine, overlapped
 
 TILES = (2, 4, 6)
+_CACHED_FLOATS = 3 << 20  # what a step can expect to keep in the last level of cache
 
 
 @dataclass(frozen=True)
@@ -59,40 +60,43 @@ class _Work:
         self.channels = machine.whole_vectors(inputs) + machine.whole_vectors(outputs)
         self.widest = max(inputs, outputs)
         self.weights = self.positions * inputs * machine.whole_vectors(outputs)
+        self.multiply_adds = self.weights * (1 + 10 / inputs)  # per tile; storing a sum costs about ten steps of depth
         self.weight_transform = machine.cycles(0.7 * self.weights)
 
-    def _transforms(self, cycles_per_vector: float) -> float:
+    def _transforms(self, shared: bool) -> float:
+        """Shared stages hand their results from core to core, and the largest tile takes the most arithmetic."""
+        cycles_per_vector = 5.5 + 2 * (shared and self.machine.threads > 1) + 2.5 * (self.tile == max(TILES))
         vectors = self.channels / self.machine.lanes
         return self.machine.cycles(self.tiles * self.positions * (cycles_per_vector * vectors + 4))
 
     def _products(self, block: float) -> float:
         """Every block of tiles reads all the weights: the first from memory, the others from the last cache."""
         machine, blocks = self.machine, self.tiles / block
-        arithmetic = machine.multiplying(max(block, 4) * self.weights) * 1.05
-        from_memory = max(arithmetic, machine.streaming(self.weights))
-        from_cache = max(arithmetic, machine.cycles(self.weights / 3))
-        return from_memory + (blocks - 1) * (from_cache if self.weights < 2**21 else from_memory)
+        arithmetic = machine.multiplying(max(block, 4) * self.multiply_adds)
+        from_memory = overlapped(arithmetic, machine.streaming(self.weights))
+        from_cache = overlapped(arithmetic, machine.cycles(self.weights / 3))
+        return from_memory + (blocks - 1) * (from_cache if self.weights < _CACHED_FLOATS else from_memory)
 
     def private(self) -> tuple[Winograd, float]:
         fitting = self.machine.cache_bytes * 3 // 4 // (4 * self.positions * self.channels)
-        tiles = min(max(fitting // 6 * 6, 12), 96)
+        tiles = min(max(fitting // 6 * 6, 36), 96)  # with fewer, reading the weights costs more than spilling from L2
         blocks = math.ceil(self.tiles / tiles / self.machine.threads) * self.machine.threads
         idle = blocks / min(blocks, self.tiles)
-        seconds = self._transforms(3 if fitting >= 12 else 4.5) + self._products(max(self.tiles / blocks, 1))
+        seconds = self._transforms(shared=False) + self._products(max(self.tiles / blocks, 1))
         return Winograd(self.tile, tiles, shared=False), seconds * idle
 
     def shared(self) -> tuple[Winograd, float]:
-        tiles = max(
-            48, min(self.machine.cache_bytes // 2 // (4 * self.widest), 2**21 // (self.positions * self.channels))
-        )
+        fitting = self.machine.cache_bytes // 2 // (4 * self.widest)
+        tiles = max(64, min(fitting, _CACHED_FLOATS // (self.positions * self.channels)))
         blocks = math.ceil(self.tiles / tiles)
         barriers = 3e-6 * blocks if self.machine.threads > 1 else 0
-        return Winograd(self.tile, tiles, shared=True), self._transforms(6) + self._products(
-            self.tiles / blocks
-        ) + barriers
+        seconds = self._transforms(shared=True) + self._products(self.tiles / blocks) + barriers
+        return Winograd(self.tile, tiles, shared=True), seconds
 
     def weight_grad(self) -> float:
-        return self._transforms(6) + 1.1 * self.machine.multiplying(self.tiles * self.weights) + self.weight_transform
+        sums = 2 * self.machine.streaming(self.weights) if self.weights > _CACHED_FLOATS else 0
+        products = 1.1 * self.machine.multiplying(self.tiles * self.weights)
+        return self._transforms(shared=True) + products + sums + self.weight_transform
 
 
 class Conv2dNNPackOp(HostImplementation):

@@ -1,0 +1,152 @@
+"""The work that `gpu.py` times, as anyconv and as PyTorch with cuDNN do it at their best, in float32.
+
+An engine imports its library only when it is loaded, so that no process holds both.
+"""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+SGD = {"lr": 1e-3, "momentum": 0.9}
+
+
+@dataclass(frozen=True)
+class Case:
+    network: str
+    weights: Path
+    work: str  # "inference" and "training" have their inputs on the device; "numpy" is inference from and to the host
+    batch: int
+
+    def data(self) -> tuple[Array, Array]:
+        random = np.random.default_rng(1)
+        return random.standard_normal((self.batch, 3, 224, 224), np.float32), random.integers(0, 1000, self.batch)
+
+
+class Loaded(NamedTuple):
+    call: Callable[[], object]
+    wait: Callable[[], object]  # for all calls so far
+    result: Array  # the logits, or the first step's loss
+
+    def seconds(self, calls: int) -> float:
+        self.wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            self.call()
+        self.wait()
+        return (time.perf_counter() - start) / calls
+
+
+def load_anyconv(case: Case, tune: bool = False) -> Loaded:
+    import pyopencl.array
+
+    import anyconv as ac
+
+    model = getattr(ac.models, case.network)()
+    model.load_state_dict(case.weights)
+    device = ac.OpenCLDevice(ac.DeviceType.GPU)
+    session, (x, labels) = ac.Session(model, device), case.data()
+    if tune and case.work != "training":
+        session.tune_kernels(x)
+    if case.work == "numpy":
+        return Loaded(lambda: session.run(x), device.queue.finish, np.asarray(session.run(x)))
+    inputs, targets = (pyopencl.array.to_device(device.queue, array) for array in (x, labels))
+    if case.work == "inference":
+        return Loaded(lambda: session.run(inputs, on_device=True), device.queue.finish, np.asarray(session.run(inputs)))
+    loss, optimizer = ac.losses.CrossEntropy(), ac.optim.SGD(lr=SGD["lr"], momentum=SGD["momentum"])
+
+    def step() -> float:
+        return session.train_step(inputs, targets, loss=loss, optimizer=optimizer)
+
+    return Loaded(step, device.queue.finish, np.asarray(step()))
+
+
+def write_weights(network: str, path: Path) -> None:
+    """Random weights, with BatchNorm statistics that fit them, so that activations keep a realistic size."""
+    import safetensors.torch
+    import torch
+    import torchvision
+
+    torch.manual_seed(0)
+    model = getattr(torchvision.models, network)()
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model(torch.randn(4, 3, 224, 224))
+    safetensors.torch.save_file(model.state_dict(), path)
+
+
+def _graphed(function: Callable[[], Any]) -> Loaded:
+    """The function as a CUDA graph, with the result of its first call."""
+    import torch
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        first = [function().detach().cpu().numpy() for _ in range(3)]
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        function()
+    # The graph's tensors live as long as the function does.
+    return Loaded(lambda: (graph.replay(), function), torch.cuda.synchronize, first[0])  # type: ignore[func-returns-value]
+
+
+def _load_torch_in(case: Case, model: Any, memory_format: Any) -> Loaded:
+    import torch
+
+    x, labels = (torch.from_numpy(array) for array in case.data())
+    model = copy.deepcopy(model).to("cuda", memory_format=memory_format)
+    inputs, targets = x.to("cuda", memory_format=memory_format), labels.cuda()
+    if case.work == "training":
+        optimizer = torch.optim.SGD(model.parameters(), SGD["lr"], SGD["momentum"], fused=True)
+
+        def step() -> Any:
+            optimizer.zero_grad()
+            loss: Any = torch.nn.functional.cross_entropy(model(inputs), targets)
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        return _graphed(step)
+    model.requires_grad_(False)
+    if case.work == "inference":
+        return _graphed(lambda: model(inputs))
+
+    @torch.inference_mode()
+    def eager() -> Any:
+        return model(x.cuda().contiguous(memory_format=memory_format)).cpu().numpy()
+
+    return Loaded(eager, torch.cuda.synchronize, eager())
+
+
+def load_torch(case: Case) -> Loaded:
+    """With cuDNN's own tuning, the faster memory format, and for inference BatchNorm folded."""
+    import safetensors.torch
+    import torch
+    import torchvision
+    from torch.fx.experimental.optimization import fuse
+
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    model = getattr(torchvision.models, case.network)()
+    model.load_state_dict(safetensors.torch.load_file(case.weights))
+    if case.work != "training":
+        model = fuse(model.eval())
+    forms = [_load_torch_in(case, model, form) for form in (torch.contiguous_format, torch.channels_last)]
+    return min(forms, key=lambda loaded: min(loaded.seconds(3) for _ in range(2)))
+
+
+def versions() -> str:
+    import torch
+
+    cudnn = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+    return f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}, cuDNN {cudnn}"

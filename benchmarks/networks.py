@@ -1,0 +1,30 @@
+"""The networks that are timed, written to ONNX files that every engine reads."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+import anyconv as ac
+
+# Functions of ac.models, with the shape of one input.
+NETWORKS = {
+    "resnet18": (3, 224, 224),
+    "resnet50": (3, 224, 224),
+    "vgg16": (3, 224, 224),
+    "mobilenet_v2": (3, 224, 224),
+}
+
+
+def export(name: str, batch: int, path: Path) -> None:
+    """Weights are random, at the scale that carries a signal through ReLUs, so that outputs depend on every layer."""
+    model = getattr(ac.models, name)()
+    rng = np.random.default_rng(0)
+    state = model.state_dict()
+    for key, value in state.items():
+        if value.ndim > 1:
+            state[key] = rng.standard_normal(value.shape, np.float32) * math.sqrt(2 / value[0].size)
+    model.load_state_dict(state)
+    ac.save(model, path, input_shapes=[(batch, *NETWORKS[name])])

@@ -1,0 +1,108 @@
+// What the kernel tests share. Each tensor has a heap block of exactly its size, so that AddressSanitizer sees any
+// access past either end, and starts as NaN, so that an element that nothing wrote fails its check.
+#pragma once
+
+#include <cmath>
+#include <deque>
+#include <random>
+#include <string>
+
+#include "runtime/loops.h"
+#include "runtime/segment.h"
+
+namespace anyconv::test {
+
+using Shape = std::vector<Index>;
+
+struct Tensor {
+  View view;
+  float* data;
+
+  template <class... Indices>
+  float& operator()(Indices... indices) const {
+    Index offset = 0;
+    std::size_t axis = 0;
+    ((offset += indices * view.strides[axis++]), ...);
+    return data[offset];
+  }
+
+  // Calls body(position, element) in C order.
+  template <class Body>
+  void for_each(Body body) const {
+    Odometer position(view.shape, 0);
+    for (Index left = view.size(); left > 0; --left, position.advance())
+      body(position, data[position.offset(view.strides)]);
+  }
+};
+
+class Rig {
+ public:
+  Rig(const Target& target, unsigned seed) : target(target), random_(seed) {}
+
+  const Target target;
+
+  Index between(Index low, Index high) { return low + random_() % (high - low + 1); }
+  Index one_of(std::initializer_list<Index> choices) { return choices.begin()[random_() % choices.size()]; }
+
+  Tensor strided(const Shape& shape, const Shape& strides) {
+    Index size = 1;
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) size += (shape[axis] - 1) * strides[axis];
+    float* data = blocks_.emplace_back(size, NAN).data();
+    slots_.push_back(reinterpret_cast<char*>(data));
+    return {{{false, static_cast<Index>(slots_.size()) - 1, 0}, Type::float32, shape, strides}, data};
+  }
+
+  Tensor dense(const Shape& shape) {
+    Shape strides(shape.size(), 1);
+    for (std::size_t axis = shape.size() - 1; axis > 0; --axis) strides[axis - 1] = strides[axis] * shape[axis];
+    return strided(shape, strides);
+  }
+
+  // Channels-last, sometimes with a gap between pixels.
+  Tensor image(const Shape& shape) {
+    const Index pixel = shape[1] + one_of({0, 0, 3});
+    return strided(shape, {shape[2] * shape[3] * pixel, 1, shape[3] * pixel, pixel});
+  }
+
+  // Small integers, on which every order of summation is exact.
+  Tensor filled(Tensor tensor) {
+    tensor.for_each([&](const Odometer&, float& value) { value = static_cast<float>(between(-3, 3)); });
+    return tensor;
+  }
+
+  void run(std::vector<StepPtr> steps) {
+    const Segment segment(std::move(steps), target.threads);
+    for (const Segment::Need& need : segment.needs(false)) {
+      need.check(slots_[need.slot], blocks_[need.slot].size() * sizeof(float), true);
+    }
+    segment.run(nullptr, slots_.data());
+  }
+
+ private:
+  std::mt19937 random_;
+  std::deque<std::vector<float>> blocks_;
+  std::vector<char*> slots_;
+};
+
+// The relative L2 error may be `tolerance` at most; with none, every element must be equal.
+inline void expect_equal(const std::string& what, const Tensor& found, const Tensor& expected, double tolerance = 0) {
+  double error = 0, norm = 1;
+  found.for_each([&](const Odometer& position, double value) {
+    const double wanted = expected.data[position.offset(expected.view.strides)];
+    if (value != wanted && !(std::isnan(value) && std::isnan(wanted))) error += (value - wanted) * (value - wanted);
+    if (std::isfinite(wanted)) norm += wanted * wanted;
+  });
+  if (!(error <= tolerance * tolerance * norm)) {
+    throw std::runtime_error(what + " has a relative error of " + std::to_string(std::sqrt(error / norm)));
+  }
+}
+
+struct Test {
+  const char* name;
+  int cases;  // each has its own seed
+  void (*body)(Rig&);
+};
+
+std::vector<Test> conv_tests(), elementwise_tests(), matmul_tests(), pool_tests(), segment_tests();
+
+}  // namespace anyconv::test

@@ -1,0 +1,177 @@
+#include "avx/avx.h"
+#include "nnpack/nnpack.h"
+#include "rig.h"
+#include "tinycnn/tinycnn.h"
+
+namespace anyconv::test {
+namespace {
+
+// Random operands, with all three passes computed by their definition.
+struct ConvCase {
+  Rig& rig;
+  Window window;
+  Index groups;
+  Tensor x, weights, bias, residual, y_grad;
+  Tensor y, finished, x_grad, weight_grad;
+
+  ConvCase(Rig& rig, const Window& window, Index groups, Index inputs, Index outputs, Index most_side)
+      : rig(rig), window(window), groups(groups) {
+    const Index batch = rig.between(1, 2), height = rig.between(1, most_side / 2), width = rig.between(1, most_side);
+    const auto input_size = [&](const Axis& axis, Index size) {
+      return std::max<Index>(axis.span(size) - axis.pad_begin - axis.pad_end, 1);
+    };
+    x = rig.filled(
+        rig.image({batch, groups * inputs, input_size(window.rows, height), input_size(window.columns, width)}));
+    weights = rig.filled(rig.dense({groups * outputs, inputs, window.rows.kernel, window.columns.kernel}));
+    bias = rig.filled(rig.dense({groups * outputs}));
+    y_grad = rig.filled(rig.image({batch, groups * outputs, height, width}));
+    residual = rig.filled(rig.image(y_grad.view.shape));
+    y = rig.dense(y_grad.view.shape), finished = rig.dense(y_grad.view.shape);
+    x_grad = rig.dense(x.view.shape), weight_grad = rig.dense(weights.view.shape);
+    std::fill_n(x_grad.data, x.view.size(), 0.0f);
+    std::fill_n(weight_grad.data, weights.view.size(), 0.0f);
+    y.for_each([&](const Odometer& at, float& value) {
+      value = static_cast<float>(accumulate(at[0], at[1], at[2], at[3], at[1] / outputs * inputs));
+      const float clamped = std::clamp(value + residual(at[0], at[1], at[2], at[3]), -20.0f, 30.0f);
+      finished(at[0], at[1], at[2], at[3]) = clamped * y_grad(at[0], at[1], at[2], at[3]);
+    });
+  }
+
+  // One output, whose share is added to both gradients on the way.
+  double accumulate(Index n, Index filter, Index row, Index column, Index first_channel) const {
+    double sum = bias(filter);
+    const float grad = y_grad(n, filter, row, column);
+    for (Index i = 0; i < window.rows.kernel; ++i) {
+      for (Index j = 0; j < window.columns.kernel; ++j) {
+        const Index top = row * window.rows.stride - window.rows.pad_begin + i * window.rows.dilation;
+        const Index left = column * window.columns.stride - window.columns.pad_begin + j * window.columns.dilation;
+        if (top < 0 || top >= x.view.shape[2] || left < 0 || left >= x.view.shape[3]) continue;
+        const float *pixel = &x(n, first_channel, top, left), *weight = &weights(filter, 0, i, j);
+        float *pixel_grad = &x_grad(n, first_channel, top, left), *tap_grad = &weight_grad(filter, 0, i, j);
+        const Index taps = window.taps(), plane = x_grad.view.strides[1], channels = weights.view.shape[1];
+        for (Index c = 0; c < channels; ++c) {
+          sum += double{pixel[c]} * weight[c * taps];
+          pixel_grad[c * plane] += grad * weight[c * taps];
+          tap_grad[c * taps] += grad * pixel[c];
+        }
+      }
+    }
+    return sum;
+  }
+
+  Sliding with(const Tensor& output) const { return {x.view, output.view, window, groups}; }
+
+  // `steps(conv, epilogue)` must give y with only the bias, and `finished` with every part of an epilogue.
+  template <class Steps>
+  void check_forward(const std::string& name, Steps steps, double tolerance = 0) const {
+    avx::Epilogue epilogue;
+    epilogue.bias = bias.view;
+    const Tensor plain = rig.image(y.view.shape), fused = rig.image(y.view.shape);
+    rig.run(steps(with(plain), epilogue));
+    expect_equal(name, plain, y, tolerance);
+    const Program times{{{Op::input, 0, 0, 0, 0, 0}, {Op::input, 1, 1, 0, 0, 0}, {Op::mul, 2, 0, 1, 0, 0}}, {2}};
+    rig.run(steps(with(fused), avx::Epilogue{bias.view, residual.view, -20, 30, times, {y_grad.view}}));
+    expect_equal(name + " with an epilogue", fused, finished,
+                 4 * tolerance);  // the clamp shrinks the norm, not the error
+  }
+
+  template <class Make>
+  void check_weight_grad(const std::string& name, Make make, double tolerance = 0) const {
+    const Tensor found = rig.dense(weights.view.shape);
+    rig.run({make(rig.target, with(y_grad), found.view)});
+    expect_equal(name + " weight gradient", found, weight_grad, tolerance);
+  }
+};
+
+Axis random_axis(Rig& rig) {
+  return {rig.one_of({1, 2, 3, 3, 5}), rig.between(1, 3), rig.one_of({1, 1, 2}), rig.between(-1, 3), rig.between(0, 2)};
+}
+
+Index awkward_channels(Rig& rig) { return rig.one_of({1, 3, 16, 17, 40, 65}); }
+
+ConvCase random_conv(Rig& rig) {
+  const Window window{random_axis(rig), random_axis(rig)};
+  const Index groups = rig.one_of({1, 1, 2}), inputs = rig.one_of({1, 3, 3, 17, 33});
+  return {rig, window, groups, inputs, awkward_channels(rig), 10};
+}
+
+void tinycnn_is_exact(Rig& rig) {
+  const ConvCase conv = random_conv(rig);
+  const Tensor y = rig.image(conv.y.view.shape), x_grad = rig.image(conv.x.view.shape);
+  rig.run({tinycnn::conv(rig.target, conv.with(y), conv.weights.view, conv.bias.view),
+           tinycnn::conv_input_grad(rig.target, {x_grad.view, conv.y_grad.view, conv.window, conv.groups},
+                                    conv.weights.view)});
+  expect_equal("the output", y, conv.y);
+  expect_equal("the input gradient", x_grad, conv.x_grad);
+  conv.check_weight_grad("im2col", tinycnn::conv_weight_grad);
+}
+
+void direct_is_exact(Rig& rig) {
+  const ConvCase conv = random_conv(rig);
+  View grouped = conv.weights.view;
+  const Index filters = grouped.shape[0], depth = grouped.strides[0];
+  grouped.shape[0] /= conv.groups;
+  grouped.strides.insert(grouped.strides.begin(), grouped.shape[0] * depth);
+  grouped.shape.insert(grouped.shape.begin(), conv.groups);
+  const Tensor packed = rig.dense({avx::direct_weights_size(rig.target, filters, depth, conv.groups)});
+  conv.check_forward("direct", [&](const Sliding& sliding, const avx::Epilogue& epilogue) {
+    return std::vector{avx::pack_direct_weights(rig.target, grouped, packed.view),
+                       avx::direct_conv(rig.target, sliding, packed.view, epilogue)};
+  });
+  conv.check_weight_grad("direct", avx::direct_weight_grad);
+}
+
+void dot_is_exact(Rig& rig) {
+  const Axis point{1, 1, 1, 0, 0};
+  const Index inputs = awkward_channels(rig);
+  const ConvCase conv(rig, {point, point}, 1, inputs, awkward_channels(rig), 2);
+  conv.check_forward("dot", [&](const Sliding& sliding, const avx::Epilogue& epilogue) {
+    return std::vector{avx::dot_conv(rig.target, sliding, conv.weights.view, epilogue)};
+  });
+}
+
+void depthwise_is_exact(Rig& rig) {
+  const Axis usual{rig.one_of({3, 5, 7}), rig.between(1, 2), 1, 1, 1};
+  const Window window{random_axis(rig), rig.between(0, 2) ? usual : random_axis(rig)};
+  const ConvCase conv(rig, window, awkward_channels(rig), 1, 1, 20);
+  const Tensor packed = rig.dense({avx::depthwise_weights_size(rig.target, conv.groups, window.taps())});
+  conv.check_forward("depthwise", [&](const Sliding& sliding, const avx::Epilogue& epilogue) {
+    return std::vector{avx::pack_depthwise_weights(rig.target, conv.weights.view, packed.view),
+                       avx::depthwise_conv(rig.target, sliding, packed.view, epilogue)};
+  });
+  conv.check_weight_grad("depthwise", avx::depthwise_weight_grad);
+}
+
+void winograd_is_accurate(Rig& rig) {
+  constexpr double tolerance = 2e-5;
+  const auto axis = [&] { return Axis{3, 1, 1, rig.between(-1, 2), rig.between(0, 2)}; };
+  const Window window{axis(), axis()};
+  const Index inputs = rig.one_of({1, 3, 17, 33}), outputs = awkward_channels(rig);
+  const ConvCase conv(rig, window, 1, inputs, outputs, 14);
+  for (Index tile : {2, 4, 6}) {
+    const std::string name = "F(" + std::to_string(tile) + ",3)";
+    const Tensor packed = rig.dense({nnpack::winograd_weights_size(rig.target, outputs, inputs, tile)});
+    const nnpack::Blocking blocking{tile, rig.between(1, 20), rig.between(0, 1) == 1};
+    const auto steps = [&](const Sliding& sliding, const avx::Epilogue& epilogue) {
+      return std::vector{nnpack::transform_weights(rig.target, conv.weights.view, tile, packed.view),
+                         nnpack::winograd_conv(rig.target, sliding, packed.view, epilogue, blocking)};
+    };
+    conv.check_forward(name, steps, tolerance);
+    const auto weight_grad = [&](const Target& target, const Sliding& sliding, const View& out) {
+      return nnpack::winograd_weight_grad(target, sliding, out, tile);
+    };
+    conv.check_weight_grad(name, weight_grad, tolerance);
+  }
+}
+
+}  // namespace
+
+std::vector<Test> conv_tests() {
+  return {{"TINYCNN's three passes are exact", 12, tinycnn_is_exact},
+          {"direct convolution is exact", 48, direct_is_exact},
+          {"dot products are exact", 12, dot_is_exact},
+          {"depthwise convolution is exact", 36, depthwise_is_exact},
+          {"Winograd is accurate", 18, winograd_is_accurate}};
+}
+
+}  // namespace anyconv::test
