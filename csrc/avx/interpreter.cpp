@@ -33,7 +33,10 @@ Interpreter::Interpreter(const Target& target, const Program& program, std::vect
   }
   const Index registers = assign_registers(program, steady);
 
-  const Index block_size = registers <= 10 ? 512 : 256;
+  // Cutting rows makes several strided passes over memory, which costs more than a block that spills from L1.
+  constexpr Index longest_whole_row = 2048;
+  const Index fitting = registers <= 5 ? 1024 : registers <= 12 ? 512 : 256;
+  const Index block_size = rows > 1 && columns <= longest_whole_row ? std::max(fitting, columns) : fitting;
   block_columns_ = std::min(columns, round_up(divide_up(columns, divide_up(columns, block_size)), 16));
   block_rows_ = block_columns_ < columns ? 1 : std::min(rows, block_size / columns);
   const Index whole_vectors = lanes_ / std::gcd(lanes_, block_columns_);

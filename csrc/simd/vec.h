@@ -32,12 +32,16 @@
 namespace anyconv::ANYCONV_ISA {
 
 using IntVec = std::int32_t __attribute__((vector_size(sizeof(Vec))));
-using UnalignedVec = float __attribute__((vector_size(sizeof(Vec)), aligned(4), may_alias));
 
 constexpr float infinity = __builtin_inff();
 
-ANYCONV_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
-ANYCONV_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+ANYCONV_INLINE Vec load(const float* from) {
+  Vec value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+ANYCONV_INLINE void store(float* to, Vec value) { __builtin_memcpy(to, &value, sizeof value); }
 
 // The first `count` lanes if Partial, else all of them.
 template <bool Partial>

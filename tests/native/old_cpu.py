@@ -1,4 +1,4 @@
-"""Run by run.sh on an emulated processor without AVX: the real extension must load, choose well, and compute rightly."""
+"""Run by run.sh on an emulated processor without AVX, where the real extension must load and compute rightly."""
 
 import numpy as np
 

@@ -10,7 +10,7 @@ namespace {
 constexpr Instruction input(int number) { return {Op::input, number, number, 0, 0, 0}; }
 
 Shape random_loops(Rig& rig) {
-  return {rig.between(1, 3), rig.one_of({1, 3, 17, 40}), rig.one_of({1, 3, 16, 65, 530})};
+  return {rig.between(1, 3), rig.one_of({1, 3, 17, 21}), rig.one_of({1, 3, 16, 65, 2100})};
 }
 
 // Dense or with the last two loops transposed, and with stride 0 along the `broadcast` loops.

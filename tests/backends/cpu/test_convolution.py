@@ -121,6 +121,7 @@ def test_a_claimed_epilogue_gives_what_the_map_would(engine, expression, formula
         (19, 19, slide((9, 17), (3, 3), (2, 2))),
         (16, 2, slide((8, 8), (1, 1), (2, 2))),
         (600, 1, slide((1, 1), (1, 1))),
+        (2100, 2100, slide((2, 2), (1, 1))),
     ]:
         x, weight = (
             integers(rng, 2, channels, *window.input),

@@ -62,7 +62,7 @@ def test_broadcasts_and_reductions_are_exact_on_random_shapes(engine):
     rng = np.random.default_rng(0)
     value = ("add", ("mul", 0, ("abs", 1)), ("sub", 2, 1.0))
     for _ in range(120):
-        shape = tuple(rng.choice([1, 2, 3, 8, 17, 65, 600, 1100], rng.integers(1, 5)).tolist())
+        shape = tuple(rng.choice([1, 2, 3, 8, 17, 65, 600, 2100], rng.integers(1, 5)).tolist())
         if math.prod(shape) > 200_000:
             continue
         shapes = [shape, *(tuple(size if rng.integers(2) else 1 for size in shape) for _ in range(2))]
