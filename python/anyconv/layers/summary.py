@@ -69,7 +69,7 @@ def summarise(model: Layer, input_shapes: Sequence[Iterable[int]]) -> Table[Row]
     entries: list[_Entry] = []
     token = _ENTRIES.set(entries)
     try:
-        traced = trace(model, tuple(input_edge(spec) for spec in specs_for(model, input_shapes)), Tape())
+        traced = trace(model, tuple(input_edge(*spec) for spec in specs_for(model, input_shapes)), Tape())
     finally:
         _ENTRIES.reset(token)
     flops: Counter[str] = Counter()

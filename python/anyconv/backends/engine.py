@@ -1,0 +1,88 @@
+"""An Engine: a device's implementation lists, and the means to run the steps that they emit."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from ..graph import Block, Primitive, Space
+from .implementation import BackendType, Implementation
+from .view import Buffer, View
+
+
+class Step(NamedTuple):
+    kernel: Any
+    reads: tuple[View, ...]
+    writes: tuple[View, ...]
+
+
+class Address(NamedTuple):
+    """A buffer starts `offset` bytes into the block in `slot`.
+
+    A plan has two tables of blocks. The resident ones, weights and what is derived from them, go to `Segment.bind` and
+    change only when the weights do. The others (arenas, inputs, outputs) go to each `Segment.run`.
+    """
+
+    resident: bool
+    slot: int
+    offset: int
+
+
+class Event(Protocol):
+    def wait(self) -> None: ...
+
+
+class Segment(ABC):
+    """Consecutive steps of one engine. Several threads may run one segment at once, each with its own blocks.
+
+    The tables of blocks are the whole plan's, so they may hold blocks of other spaces, which no step here addresses.
+    """
+
+    @abstractmethod
+    def bind(self, resident: Sequence[Block]) -> Any:
+        """Whatever makes `run` cheap for these weights. The caller keeps the blocks alive."""
+
+    @abstractmethod
+    def run(self, bound: Any, blocks: Sequence[Block], after: Sequence[Event]) -> Event | None:
+        """Runs the steps once the events have passed. Returns None if they are done, else the event of their end."""
+
+    @abstractmethod
+    def time(self, bound: Any, blocks: Sequence[Block]) -> Sequence[float]:
+        """Runs the steps to their end, and returns the seconds that each took."""
+
+
+class Engine(ABC):
+    name: str  # the device, as `explain` shows it
+    identity: str  # all that timings depend on (hardware, driver, instruction set, threads); it keys tuning results
+    space: Space
+    implementations: Mapping[Primitive, Sequence[Implementation]]
+    copy_backend: BackendType  # whose kernel `copy` is
+
+    @abstractmethod
+    def copy(self, source: View, destination: View) -> Hashable:
+        """The kernel of a step that reads `source` and writes `destination`, bit for bit. They have one shape and type.
+
+        Within the engine's space the strides are arbitrary: negative, or 0 in the source. An engine whose space is not
+        the host's also copies to and from the host; then both views are dense, with equal strides.
+        """
+
+    @abstractmethod
+    def link(self, steps: Sequence[Step], addresses: Mapping[Buffer, Address]) -> Segment: ...
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A session's options that engines heed."""
+
+    threads: int | None = None
+    precision: str = "fp32"
+
+
+@dataclass(frozen=True)
+class Target:
+    """A Device as the compiler sees it: an engine, and those of its backends that may be asked."""
+
+    engine: Callable[[Settings], Engine]
+    backends: frozenset[BackendType]

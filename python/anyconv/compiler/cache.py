@@ -1,0 +1,31 @@
+"""A cache of the most recently used traces or plans."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+Item = TypeVar("Item")
+
+
+class BoundedCache(Generic[Key, Item]):
+    """Takes no lock, so a fork cannot leave it locked. Threads that miss at once each make the item, and one is kept."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._items: OrderedDict[Key, Item] = OrderedDict()
+
+    def get(self, key: Key, make: Callable[[], Item]) -> Item:
+        try:
+            self._items.move_to_end(key)
+            return self._items[key]
+        except KeyError:
+            pass
+        item = self._items.setdefault(key, make())
+        with suppress(KeyError):
+            while len(self._items) > self._capacity:
+                self._items.popitem(last=False)
+        return item

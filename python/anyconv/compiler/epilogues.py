@@ -1,0 +1,91 @@
+"""Which MAP a convolution or a matrix product may compute as it writes its output."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from ..backends import View
+from ..graph import FLOAT, HOST, Edge, Graph, Node, Shape
+from ..ops.primitives import CONV, CONV_INPUT_GRAD, MAP, MATMUL
+from ..ops.primitives.views import PERMUTE, RESHAPE, permute, reshape
+from .rewriting import rewrite
+
+
+@dataclass
+class Neighbours:
+    """The backends' `Surroundings`."""
+
+    graph: Graph
+    static: Container[Edge]
+    taken: set[Node]  # the epilogues that earlier nodes have claimed
+
+    def epilogue(self, node: Node) -> Node | None:
+        reader = self.graph.only_reader(node.output)
+        if reader is None or reader in self.taken or not node.origin.may_absorb(reader.origin):
+            return None
+        is_hoisted = self.is_static(node.output) and not self.is_static(reader.output)
+        return reader if _is_epilogue(reader, node.output) and not is_hoisted else None
+
+    def is_static(self, edge: Edge) -> bool:
+        return edge in self.static
+
+
+def _is_epilogue(node: Node, source: Edge) -> bool:
+    return (
+        node.op is MAP
+        and len(node.outputs) == 1
+        and not node.attrs["program"].axes
+        and node.attrs["shape"] == source.shape
+        and all(edge.dtype == FLOAT for edge in (*node.inputs, node.output))
+    )
+
+
+def expose_epilogues(graph: Graph) -> Graph:
+    """Where only a reshape or a permutation stands between a product and a MAP, does the MAP first.
+
+    That is the case for every Linear with its bias, for 1-D convolutions, and for NHWC models.
+    """
+    nodes = []
+    for node in graph.nodes:
+        moved = (_moved_before_view(graph, node, edge) for edge in node.inputs if _is_epilogue(node, edge))
+        nodes += next(filter(None, moved), [node])
+    return Graph(nodes, graph.outputs)
+
+
+def _moved_before_view(graph: Graph, node: Node, edge: Edge) -> list[Node] | None:
+    view = graph.prev(edge)
+    if view is None or view.op not in (RESHAPE, PERMUTE) or not graph.only_reader(edge):
+        return None
+    source = view.inputs[0]
+    product = graph.prev(source)
+    if product is None or product.op not in (CONV, CONV_INPUT_GRAD, MATMUL) or not graph.only_reader(source):
+        return None
+    shapes = {operand: (1,) * (edge.ndim - operand.ndim) + operand.shape for operand in node.inputs}
+    if view.op is RESHAPE:
+        reshaped = {operand: _reshaped_operand(shape, edge.shape, source.shape) for operand, shape in shapes.items()}
+        shapes = {operand: shape for operand, shape in reshaped.items() if shape is not None}
+        if len(shapes) < len(reshaped):
+            return None
+
+    def undone(operand: Edge) -> Edge:
+        aligned = reshape(operand, shapes[operand])
+        return (
+            aligned
+            if view.op is RESHAPE
+            else permute(aligned, [view.attrs["order"].index(i) for i in range(edge.ndim)])
+        )
+
+    def build() -> Edge:
+        operands = [source if operand is edge else undone(operand) for operand in node.inputs]
+        return view.op(MAP(*operands, **{**node.attrs, "shape": source.shape}), **view.attrs)
+
+    return rewrite(node, build)
+
+
+def _reshaped_operand(operand: Shape, before: Shape, after: Shape) -> Shape | None:
+    """The shape that broadcasts to `after` as `operand` does to `before`, if there is one."""
+    view = View.new(HOST, operand, FLOAT).broadcast(before).reshaped(after)
+    return (
+        None if view is None else tuple(size if stride else 1 for size, stride in zip(after, view.strides, strict=True))
+    )

@@ -1,0 +1,122 @@
+"""Runs plans: binds their weights, lends them memory, and hands back what they computed."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ..graph import Array, Block, Space, State, Value
+from ..graph.arrays import clean
+from .plan import Plan
+from .table import Profile, TimedRow
+
+_version_of = attrgetter("version")
+
+
+class _Binding(NamedTuple):
+    versions: tuple[int, ...]
+    bound: list[Any]
+    resident: list[Block]  # kept alive for `bound`
+
+
+class _Lease:
+    """Gives a store back to its pool when the last Value in it is gone."""
+
+    def __init__(self, pool: list[Block], block: Block) -> None:
+        self._pool, self._block = pool, block
+
+    def __del__(self) -> None:
+        if not self._pool:
+            self._pool.append(self._block)
+
+
+class Executor:
+    """Any number of threads may use one at once: each run borrows its own arenas."""
+
+    def __init__(self) -> None:
+        self._bindings: WeakKeyDictionary[Plan, _Binding] = WeakKeyDictionary()
+        self._idle_arenas: list[dict[tuple[Space, int], tuple[int, Block]]] = []
+        self._idle_stores: WeakKeyDictionary[Plan, list[list[Block]]] = WeakKeyDictionary()
+
+    def run(self, plan: Plan, arrays: Sequence[Array]) -> tuple[list[Array], dict[State, Value]]:
+        """The outputs, and the new Values of the States that the plan updates. Nothing is assigned here."""
+        binding = self._bind(plan)
+        arenas = self._borrow()
+        try:
+            outputs, stores, blocks = self._blocks(plan, arrays, arenas)
+            plan.routine.run(binding.bound, blocks)
+        finally:
+            self._idle_arenas.append(arenas)
+        values = {}
+        for update in plan.updates:
+            state, (storage, offset, lease) = update.state, stores[update.store]
+            block = Block(storage, offset + update.offset, lease)
+            values[state] = Value(state.shape, state.dtype, plan.stores[update.store][0], block)
+        return outputs, values
+
+    def profile(self, plan: Plan, arrays: Sequence[Array], seconds: float = 0.2) -> Profile:
+        """Each step's median over several runs, after one that warms the caches."""
+        binding = self._bind(plan)
+        arenas = self._borrow()
+        try:
+            blocks = self._blocks(plan, arrays, arenas)[2]
+            plan.routine.time(binding.bound, blocks)
+            runs, end = [], time.perf_counter() + seconds
+            while len(runs) < 3 or (len(runs) < 25 and time.perf_counter() < end):
+                runs.append(plan.routine.time(binding.bound, blocks))
+        finally:
+            self._idle_arenas.append(arenas)
+        medians = [statistics.median(times) for times in zip(*runs, strict=True)]
+        timed = zip(plan.rows, medians, plan.flops, strict=True)
+        return Profile([TimedRow(**vars(row), seconds=median, flops=flops) for row, median, flops in timed])
+
+    def _bind(self, plan: Plan) -> _Binding:
+        values = plan.residents.snapshot()
+        versions = tuple(map(_version_of, values))
+        binding = self._bindings.get(plan)
+        if binding is None or binding.versions != versions:
+            if binding is not None:  # the weights changed, and no other plan's binding should keep the old ones alive
+                self._bindings, binding = WeakKeyDictionary(), None
+            resident = plan.residents.blocks(values)
+            binding = self._bindings[plan] = _Binding(versions, plan.routine.bind(resident), resident)
+        return binding
+
+    def _borrow(self) -> dict[tuple[Space, int], tuple[int, Block]]:
+        try:
+            return self._idle_arenas.pop()
+        except IndexError:
+            return {}
+
+    def _blocks(
+        self, plan: Plan, arrays: Sequence[Array], arenas: dict[tuple[Space, int], tuple[int, Block]]
+    ) -> tuple[list[Array], list[Block], list[Block]]:
+        """The outputs, the stores, and the routine's whole table of transient blocks."""
+        outputs = [np.empty(*spec) for spec in plan.outputs]
+        stores = self._stores(plan) if plan.stores else []
+        blocks = [Block(clean(array, spec.dtype)) for array, spec in zip(arrays, plan.inputs, strict=True)]
+        blocks += map(Block, outputs)
+        blocks += stores
+        for index, (space, nbytes) in enumerate(plan.routine.arenas):
+            if arenas.get((space, index), (-1,))[0] < nbytes:
+                arenas.pop((space, index), None)  # freed before the larger one is made
+                arenas[space, index] = (nbytes, space.allocate(nbytes))
+            blocks.append(arenas[space, index][1])
+        return outputs, stores, blocks
+
+    def _stores(self, plan: Plan) -> list[Block]:
+        """In steady training, the block that the step before last wrote: two blocks take turns."""
+        stores = []
+        pools = self._idle_stores.setdefault(plan, [[] for _ in plan.stores])
+        for pool, (space, nbytes) in zip(pools, plan.stores, strict=True):
+            try:
+                block = pool.pop()
+            except IndexError:
+                block = space.allocate(nbytes)
+            stores.append(block._replace(lease=_Lease(pool, block)))
+        return stores

@@ -1,0 +1,267 @@
+"""Gives every edge a view, and has the chosen implementations emit their steps.
+
+Reshapes, permutations, slices and broadcasts only change a view. Copies, within a device or between two, are added where
+a kernel needs its input to lie otherwise. The inputs of a concatenation are written straight into its output.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ..backends import Buffer, Engine, Layout, Step, View
+from ..backends.view import CHANNELS_LAST
+from ..graph import FLOAT, HOST, Constant, DType, Edge, Graph, Node, Shape, Space, State, Value
+from ..ops.primitives import CONV, MAP
+from ..ops.primitives.views import ASSEMBLE, BROADCAST, PERMUTE, SLICE
+from .selection import VIEWS, Choice
+from .table import Row
+
+Order = tuple[int, ...] | None  # None is C order
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A step, with who runs it and how `explain` shows it."""
+
+    engine: Engine
+    step: Step
+    row: Row
+    flops: int = 0
+
+
+_constant_values: WeakKeyDictionary[Constant, Value] = WeakKeyDictionary()
+
+
+def _stored_once(constant: Constant) -> Value:
+    """The constant's values without those that a broadcast repeats."""
+    value = _constant_values.get(constant)
+    if value is None:
+        distinct = constant.array[tuple(slice(None) if stride else slice(1) for stride in constant.array.strides)]
+        value = _constant_values[constant] = Value.of(np.array(distinct, order="C"))
+    return value
+
+
+def _suits(view: View, layout: Layout) -> bool:
+    if layout is Layout.ANY:
+        return all(stride >= 0 for stride in view.strides)
+    return view.is_image() if layout is Layout.IMAGE else view.is_dense()
+
+
+def _order_of(view: View) -> Order:
+    if len(view.shape) == 4 and view.is_image():
+        return CHANNELS_LAST
+    return None if view.is_dense() else view.order
+
+
+def _followed_order(shape: Shape, views: Sequence[View]) -> Order:
+    """The order in which most of the largest views lie. Images go channels-last unless outvoted."""
+    ranked = [
+        v
+        for v in views
+        if len(v.shape) == len(shape) and all(s or n == 1 for n, s in zip(v.shape, v.strides, strict=True))
+    ]
+    votes = [_order_of(view) for view in ranked if view.size >= math.prod(shape)]
+    default = CHANNELS_LAST if len(shape) == 4 else None
+    return max([default, *votes], key=votes.count)
+
+
+class Scheduler:
+    """The `Builder` that claims see."""
+
+    def __init__(self, graph: Graph, static: Container[Edge], engines: Sequence[Engine]) -> None:
+        self.entries: list[Entry] = []
+        self.sources: dict[Buffer, State | Value] = {}  # the buffers that are filled before a run
+        self._graph, self._static = graph, static
+        self._copiers = {engine.space: engine for engine in reversed(engines)}
+        self._first_space = engines[0].space
+        self._views: dict[Edge, dict[Space, View]] = {}  # first where it was made, then its copies elsewhere
+        self._rearranged: dict[tuple[Edge, Space, Layout], View] = {}
+        self._assemblies: dict[Edge, View] = {}
+        self._layer = ""
+        self._choice: Choice | None = None
+        self._reads: list[View] = []
+        self._flops = 0
+
+    def add_input(self, edge: Edge, space: Space) -> Buffer:
+        view = View.new(space, edge.shape, edge.dtype)
+        self._views[edge] = {space: view}
+        return view.buffer
+
+    def emit(self, node: Node, choices: Mapping[Node, Choice]) -> None:
+        choice = self._choice = choices.get(node)
+        self._layer, self._reads = (choice.node if choice else node).origin.layer, []
+        if choice is not None:
+            self._copiers.setdefault(choice.engine.space, choice.engine)
+            self._flops = choice.node.op.flops(choice.node) if choice.node.op.flops else 0
+            choice.claim.emit(self)
+        elif node.op is ASSEMBLE:
+            self._assemble(node)
+
+    def export(self, edge: Edge, space: Space | None, taken: Container[Buffer]) -> Buffer:
+        """A buffer, not among `taken`, that holds just this edge in C order: on `space`, or where it was computed."""
+        self._layer = ""
+        view = self._locate(edge, self._home(edge) or space or HOST)
+        is_whole = view.is_dense() and view.offset == 0 and view.size * view.dtype.itemsize == view.buffer.nbytes
+        if space not in (None, view.buffer.space):
+            assert space is not None
+            view = self._transferred(view if view.is_dense() else self._copied(view, None), space)
+        elif not is_whole or view.buffer in taken or view.buffer in self.sources:
+            view = self._copied(view, None)
+        return view.buffer
+
+    # The Builder protocol.
+
+    @property
+    def _space(self) -> Space:
+        assert self._choice is not None
+        return self._choice.engine.space
+
+    def read(self, edge: Edge, layout: Layout = Layout.ANY) -> View:
+        view = self._locate(edge, self._space)
+        if not _suits(view, layout):
+            key = (edge, self._space, layout)
+            if key not in self._rearranged:
+                order = {Layout.IMAGE: CHANNELS_LAST, Layout.DENSE: None, Layout.ANY: view.order}[layout]
+                self._rearranged[key] = self._copied(view, order)
+            view = self._rearranged[key]
+        self._reads.append(view)
+        return view
+
+    def write(self, edge: Edge, layout: Layout = Layout.ANY) -> View:
+        order = CHANNELS_LAST if layout is Layout.IMAGE else None
+        if layout is Layout.ANY:
+            order = _followed_order(edge.shape, self._reads)
+        view = self._room_for(edge, self._space, order, layout)
+        self._views[edge] = {self._space: view}
+        return view
+
+    def scratch(self, shape: Shape, dtype: DType = FLOAT) -> View:
+        return View.new(self._space, shape, dtype)
+
+    def add(self, kernel: Hashable, reads: Sequence[View], writes: Sequence[View], label: str | None = None) -> None:
+        choice = self._choice
+        assert choice is not None
+        node, epilogue = choice.node, choice.claim.epilogue
+        op = label or (node.parts[0] if node.op is MAP else node.op.name)
+        bias = ("bias",) if node.op is CONV and len(node.inputs) > 2 else ()
+        fused = () if label else tuple(dict.fromkeys(node.parts[1:] + bias + (epilogue.parts if epilogue else ())))
+        refused = {} if label else {name: why for name, why in choice.refused.items() if name != choice.backend}
+        row = Row(self._layer, op, choice.engine.name, choice.backend, choice.claim.algorithm, fused, refused)
+        self.entries.append(
+            Entry(choice.engine, Step(kernel, tuple(reads), tuple(writes)), row, 0 if label else self._flops)
+        )
+        self._flops = self._flops if label else 0
+
+    # Finding an edge.
+
+    def _chain(self, edge: Edge, space: Space | None) -> tuple[Edge, list[Node]]:
+        """The nearest edge behind `edge` that is no view, or that `space` has already, and the views in between."""
+        chain = []
+        while space not in self._views.get(edge, ()) and (node := self._graph.prev(edge)) and node.op in VIEWS:
+            chain.append(node)
+            edge = node.inputs[0]
+        return edge, chain[::-1]
+
+    def _home(self, edge: Edge) -> Space | None:
+        """Where the edge's values are computed; None for weights and constants, which every space can have."""
+        root = self._chain(edge, None)[0]
+        return None if isinstance(root, (State, Constant)) else next(iter(self._views[root]))
+
+    def _locate(self, edge: Edge, space: Space) -> View:
+        root, chain = self._chain(edge, space)
+        places = self._views.setdefault(root, {})
+        if space not in places:
+            source = root if isinstance(root, State) else _stored_once(root) if isinstance(root, Constant) else None
+            if source is None:
+                places[space] = self._transferred(places.get(HOST) or next(iter(places.values())), space)
+            else:
+                stored = View.new(space, source.shape, source.dtype)
+                self.sources[stored.buffer] = source
+                places[space] = stored if stored.shape == root.shape else stored.broadcast(root.shape)
+        view = places[space]
+        for node in chain:
+            view = self._views.setdefault(node.output, {})[space] = self._viewed(view, node)
+        return view
+
+    def _viewed(self, view: View, node: Node) -> View:
+        if node.op is PERMUTE:
+            return view.permuted(node.attrs["order"])
+        if node.op is BROADCAST:
+            return view.broadcast(node.output.shape)
+        if node.op is SLICE:
+            return view.sliced(node.attrs["region"])
+        reshaped = view.reshaped(node.output.shape) or self._copied(view, None).reshaped(node.output.shape)
+        assert reshaped is not None
+        return reshaped
+
+    # Copies.
+
+    def _copy(self, source: View, destination: View, op: str, space: Space) -> View:
+        engine = self._copiers[space]
+        row = Row(self._layer, op, engine.name, engine.copy_backend, "copy")
+        self.entries.append(Entry(engine, Step(engine.copy(source, destination), (source,), (destination,)), row))
+        return destination
+
+    def _copied(self, view: View, order: Order) -> View:
+        space = view.buffer.space
+        return self._copy(view, View.new(space, view.shape, view.dtype, order), "reorder", space)
+
+    def _transferred(self, view: View, space: Space) -> View:
+        """Between two devices, the way is through the host."""
+        order = _order_of(view)
+        view = view if view.is_dense(order) else self._copied(view, order)
+        if view.buffer.space is not HOST:
+            view = self._copy(view, View.new(HOST, view.shape, view.dtype, order), "download", view.buffer.space)
+        return (
+            view if space is HOST else self._copy(view, View.new(space, view.shape, view.dtype, order), "upload", space)
+        )
+
+    # Concatenation.
+
+    def _room_for(self, edge: Edge, space: Space, order: Order, layout: Layout) -> View:
+        """Its part of the concatenation that it goes into, if that suits the writer; else a buffer of its own."""
+        nest: list[tuple[Node, Edge]] = []
+        inner = edge
+        while inner not in self._assemblies and (node := self._concatenation_of(inner)):
+            nest.append((node, inner))
+            inner = node.output
+        view = self._assemblies.get(inner) or View.new(space, inner.shape, inner.dtype, order)
+        planned = {}
+        for node, piece in reversed(nest):
+            planned[node.output] = view
+            view = view.sliced(node.attrs["regions"][node.inputs.index(piece)])
+        if view.buffer.space is not space or not _suits(view, layout):
+            return View.new(space, edge.shape, edge.dtype, order)
+        self._assemblies.update(planned)
+        return view
+
+    def _concatenation_of(self, edge: Edge) -> Node | None:
+        node = next(
+            (node for node in self._graph.next(edge) if node.op is ASSEMBLE and node.attrs["fill"] is None), None
+        )
+        return node if node and (edge in self._static) == (node.output in self._static) else None
+
+    def _assemble(self, node: Node) -> None:
+        output, fill = node.output, node.attrs["fill"]
+        pieces = [
+            (edge, region) for edge, region in zip(node.inputs, node.attrs["regions"], strict=True) if all(region)
+        ]
+        whole = self._assemblies.get(output)
+        homes = [home for edge, _ in pieces if (home := self._home(edge))]
+        space = whole.buffer.space if whole else homes[0] if homes else self._first_space
+        views = [self._locate(edge, space) for edge, _ in pieces]
+        if whole is None:
+            order = _order_of(max(views, key=lambda view: view.size)) if views else None
+            whole = self._room_for(output, space, order, Layout.ANY)
+        self._views[output] = {space: whole}
+        if fill is not None:
+            filler = Constant(np.broadcast_to(np.array(fill, output.dtype), output.shape))
+            self._copy(self._locate(filler, space), whole, "fill", space)
+        for view, (_, region) in zip(views, pieces, strict=True):
+            if view != whole.sliced(region):
+                self._copy(view, whole.sliced(region), node.parts[0], space)

@@ -1,0 +1,104 @@
+"""Packs buffers into a few large blocks, reusing the bytes of those that are dead."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ..backends import Buffer, Step
+from ..errors import DeviceError
+from ..graph import Space
+
+
+@dataclass(eq=False)
+class Arena:
+    """One block, and the gaps in it as (offset, size) in order."""
+
+    space: Space
+    nbytes: int = 0
+    gaps: list[tuple[int, int]] = field(default_factory=list)
+
+    def take(self, size: int) -> int | None:
+        """The offset of the smallest gap that fits; else of the end, if the block may grow."""
+        fitting = [(gap, offset) for offset, gap in self.gaps if gap >= size]
+        if fitting:
+            gap, offset = min(fitting)
+            index = self.gaps.index((offset, gap))
+            self.gaps[index : index + 1] = [(offset + size, gap - size)] if gap > size else []
+            return offset
+        ends_free = bool(self.gaps) and sum(self.gaps[-1]) == self.nbytes
+        offset = self.gaps[-1][0] if ends_free else self.nbytes
+        if offset + size > self.space.largest_block:
+            return None
+        if ends_free:
+            self.gaps.pop()
+        self.nbytes = offset + size
+        return offset
+
+    def release(self, offset: int, size: int) -> None:
+        index = bisect.bisect(self.gaps, (offset, size))
+        if index < len(self.gaps) and self.gaps[index][0] == offset + size:
+            size += self.gaps.pop(index)[1]
+        if index > 0 and sum(self.gaps[index - 1]) == offset:
+            index -= 1
+            offset, before = self.gaps.pop(index)
+            size += before
+        self.gaps.insert(index, (offset, size))
+
+
+class Packing:
+    """The arenas that some buffers need, and each buffer's place as (index of its arena, offset)."""
+
+    def __init__(self) -> None:
+        self.arenas: list[Arena] = []
+        self.places: dict[Buffer, tuple[int, int]] = {}
+
+    def place(self, buffer: Buffer) -> None:
+        space, size = buffer.space, _padded(buffer)
+        for index, arena in enumerate(self.arenas):
+            offset = arena.take(size) if arena.space is space else None
+            if offset is not None:
+                self.places[buffer] = (index, offset)
+                return
+        require_room(space, size, space.largest_block, "in one piece")
+        self.places[buffer] = (len(self.arenas), 0)
+        self.arenas.append(Arena(space, size))
+
+    def release(self, buffer: Buffer) -> None:
+        index, offset = self.places[buffer]
+        self.arenas[index].release(offset, _padded(buffer))
+
+
+def _padded(buffer: Buffer) -> int:
+    return -(-max(buffer.nbytes, 1) // buffer.space.alignment) * buffer.space.alignment
+
+
+def require_room(space: Space, needed: int, limit: int, how: str) -> None:
+    if needed > limit:
+        raise DeviceError(
+            f"This input needs {needed:,} bytes {how} on {space.name}, which has {limit:,}. "
+            "Use a smaller batch or image, or another device."
+        )
+
+
+def side_by_side(buffers: Iterable[Buffer]) -> Packing:
+    packing = Packing()
+    for buffer in buffers:
+        packing.place(buffer)
+    return packing
+
+
+def with_reuse(steps: Sequence[Step], elsewhere: set[Buffer]) -> Packing:
+    """Places the steps' buffers, other than those `elsewhere`. Each lives from its first step to its last."""
+    used = [[view.buffer for view in step.reads + step.writes if view.buffer not in elsewhere] for step in steps]
+    last_use = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
+    packing = Packing()
+    for index, buffers in enumerate(used):
+        for buffer in buffers:
+            if buffer not in packing.places:
+                packing.place(buffer)
+        for buffer in dict.fromkeys(buffers):
+            if last_use[buffer] == index:
+                packing.release(buffer)
+    return packing

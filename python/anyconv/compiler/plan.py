@@ -1,0 +1,99 @@
+"""A Plan: all that is decided about one computation for one set of shapes. It never changes, and holds no arena."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..backends import Buffer
+from ..graph import HOST, Edge, Graph, Node, Space, Spec, State
+from . import memory
+from .epilogues import expose_epilogues
+from .fusion import fuse
+from .hoisting import Residents
+from .layout import Scheduler
+from .rewriting import expand
+from .routine import Routine
+from .selection import VIEWS, Choice, Placement, select
+from .table import Row
+
+
+@dataclass(frozen=True)
+class Computation:
+    """Nodes of primitives, already simplified, and what goes in and out."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[Edge]
+    outputs: Sequence[Edge]
+    updates: Mapping[State, Edge] = field(default_factory=dict)  # the new Values that a run computes
+
+
+@dataclass(frozen=True)
+class Update:
+    state: State
+    store: int  # which of the plan's `stores` holds its new value
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The routine's external blocks are the inputs, the outputs, and then the stores."""
+
+    routine: Routine
+    residents: Residents
+    inputs: Sequence[Spec]
+    outputs: Sequence[Spec]
+    stores: Sequence[tuple[Space, int]]  # blocks for updated state; one for each space, unless it is too large
+    updates: Sequence[Update]
+    rows: Sequence[Row]
+    flops: Sequence[int]
+
+
+def choose(computation: Computation, placement: Placement) -> tuple[Graph, Container[Edge], dict[Node, Choice]]:
+    """The graph as backends see it, its static edges, and who computes each node."""
+    graph = expand(Graph(computation.nodes, [*computation.outputs, *computation.updates.values()]))
+    graph = expose_epilogues(fuse(graph, graph.static_edges(computation.updates)))
+    static = graph.static_edges(computation.updates)
+    return graph, static, select(graph, static, placement)
+
+
+def make_plan(computation: Computation, placement: Placement) -> Plan:
+    graph, static, choices = choose(computation, placement)
+    scheduler = Scheduler(graph, static, [placement.engine(target) for target in placement.targets])
+    external = {scheduler.add_input(edge, HOST): (slot, 0) for slot, edge in enumerate(computation.inputs)}
+
+    # An output leaves as soon as it exists, so that the host has a training step's loss while a device is still busy.
+    due: dict[Node | None, list[int]] = {}
+    for index, edge in enumerate(computation.outputs):
+        if 0 not in edge.shape:
+            node = graph.prev(edge)
+            while node is not None and node.op in VIEWS:
+                node = graph.prev(node.inputs[0])
+            due.setdefault(node, []).append(index)
+    for node in (None, *graph.nodes):
+        if node is not None:
+            scheduler.emit(node, choices)
+        for index in due.get(node, ()):
+            buffer = scheduler.export(computation.outputs[index], HOST, external)
+            external[buffer] = (len(computation.inputs) + index, 0)
+
+    slots = len(computation.inputs) + len(computation.outputs)
+    updated: dict[State, Buffer] = {}
+    for state, edge in computation.updates.items():
+        updated[state] = scheduler.export(edge, None, external)
+        external[updated[state]] = (slots, 0)  # until it is placed, just below
+    packing = memory.side_by_side(updated.values())
+    external |= {buffer: (slots + store, offset) for buffer, (store, offset) in packing.places.items()}
+
+    trained = {buffer for buffer, source in scheduler.sources.items() if source in computation.updates}
+    residents = Residents(scheduler.entries, scheduler.sources, {*external, *trained})
+    return Plan(
+        routine=Routine(residents.remaining, residents.buffers, external, slots + len(packing.arenas)),
+        residents=residents,
+        inputs=[Spec(edge.shape, edge.dtype) for edge in computation.inputs],
+        outputs=[Spec(edge.shape, edge.dtype) for edge in computation.outputs],
+        stores=[(arena.space, arena.nbytes) for arena in packing.arenas],
+        updates=[Update(state, *packing.places[buffer]) for state, buffer in updated.items()],
+        rows=[entry.row for entry in residents.remaining],
+        flops=[entry.flops for entry in residents.remaining],
+    )

@@ -1,0 +1,146 @@
+"""Chooses a device, a backend and an algorithm for each node, and keeps the reasons."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from ..backends import BackendType, Claim, Engine, Refusal, Settings, Target, python
+from ..errors import UnsupportedError
+from ..graph import Edge, Graph, Node, Pin
+from ..ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
+from ..ops.primitives.views import ASSEMBLE, BROADCAST, PERMUTE, RESHAPE, SLICE
+from . import tunings
+from .epilogues import Neighbours
+
+CONVOLUTIONS = (CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD)
+VIEWS = (RESHAPE, PERMUTE, BROADCAST, SLICE)
+
+
+class NoKernelError(UnsupportedError):
+    """A pinned layer has no node of a kind that its backend runs."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a session wants its work done."""
+
+    targets: tuple[Target, ...]  # in order of preference; the last is the host, which declines nothing
+    settings: Settings = field(default_factory=Settings)
+    backend: BackendType | None = None  # gets every convolution that it accepts
+    tuned: Callable[[Engine], Mapping[str, str]] = tunings.stored  # the winners by `signature`, as `Choice.name`
+
+    def engine(self, target: Target) -> Engine:
+        return target.engine(self.settings)
+
+
+@dataclass(frozen=True)
+class Choice:
+    node: Node
+    engine: Engine
+    backend: BackendType | None  # None for a Python step
+    claim: Claim
+    refused: dict[str, str]  # by backend
+    rivals: tuple[Choice, ...] = ()  # the others that were allowed on the same engine
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend}/{self.claim.algorithm}"
+
+
+def signature(node: Node, neighbours: Neighbours) -> str:
+    """All that a node's timings depend on, as text that is the same in every process."""
+    operands = [f"{list(edge.shape)}{'s' if neighbours.is_static(edge) else ''}" for edge in node.inputs]
+    attributes = [f"{name}={value}" for name, value in sorted(node.attrs.items())]
+    return " ".join([node.op.name, *operands, *attributes])
+
+
+class _Selector:
+    def __init__(self, neighbours: Neighbours, placement: Placement) -> None:
+        self.neighbours, self.placement = neighbours, placement
+        self.engines: dict[Target, Engine] = {}
+
+    def choose(self, node: Node) -> tuple[Choice, bool]:
+        """The choice, and whether the node's pin decided it."""
+        refused: dict[str, str] = {}
+        pin, placement = node.origin.pin, self.placement
+        if pin is not None:
+            choice = self._first(node, self._pinned_targets(pin), pin.backend, refused)
+            if choice is not None:
+                return choice, True
+            if refused:
+                raise UnsupportedError(f"{node.origin} cannot run where it is pinned. {_reasons(refused)}")
+        choice = None
+        if placement.backend is not None and node.op in CONVOLUTIONS:
+            choice = self._first(node, placement.targets, placement.backend, refused)
+        choice = choice or self._first(node, placement.targets, None, refused)
+        if choice is not None:
+            return choice, False
+        claim = python.claim(node)
+        if claim is None:
+            raise UnsupportedError(f"{node.origin} needs {node.op.name}, which no device runs. {_reasons(refused)}")
+        is_on_host = pin is not None and pin.backend is None and BackendType.TINYCNN in pin.target.backends
+        return Choice(node, python.ENGINE, None, claim, refused), is_on_host
+
+    def _pinned_targets(self, pin: Pin) -> Collection[Target]:
+        targets = [pin.target] if pin.target else self.placement.targets
+        if pin.backend is not None and not any(pin.backend in target.backends for target in targets):
+            raise UnsupportedError(f"{pin.owner} is pinned to {pin.backend}, which none of its devices has.")
+        return targets
+
+    def _first(
+        self, node: Node, targets: Collection[Target], backend: str | None, refused: dict[str, str]
+    ) -> Choice | None:
+        """The best claim on the first target that has one."""
+        for target in targets:
+            if target not in self.engines:
+                self.engines[target] = self.placement.engine(target)
+            engine = self.engines[target]
+            allowed = target.backends if backend is None else target.backends & {backend}
+            choices = tuple(self._claims(node, engine, allowed, refused))
+            if not choices:
+                continue
+            winners = self.placement.tuned(engine) if len(choices) > 1 else None
+            winner = winners.get(signature(node, self.neighbours)) if winners else None
+            best = min(choices, key=lambda choice: (choice.name != winner, choice.claim.seconds))
+            return Choice(node, engine, best.backend, best.claim, refused, choices)
+        return None
+
+    def _claims(self, node: Node, engine: Engine, allowed: Container[str], refused: dict[str, str]) -> Iterator[Choice]:
+        for implementation in engine.implementations.get(node.op, ()):
+            if implementation.backend in allowed:
+                claims = implementation.claims(node, self.neighbours)
+                if isinstance(claims, Refusal):
+                    refused[str(implementation.backend)] = claims.reason
+                else:
+                    yield from (Choice(node, engine, implementation.backend, claim, refused) for claim in claims)
+
+
+def _reasons(refused: Mapping[str, str]) -> str:
+    return " ".join(f"{backend.upper()} declines: {reason}." for backend, reason in refused.items())
+
+
+def select(graph: Graph, static: Container[Edge], placement: Placement) -> dict[Node, Choice]:
+    """A choice for each node that computes, keyed by the node in whose place it runs: its epilogue, if it has one.
+
+    A pin binds each of its layer's nodes for which the backend has kernels, and must bind at least one.
+    """
+    selector = _Selector(Neighbours(graph, static, set()), placement)
+    choices: dict[Node, Choice] = {}
+    unbound: dict[Pin, Node | None] = {}
+    for node in graph.nodes:
+        if node in choices or node.op in VIEWS or node.op is ASSEMBLE:
+            continue
+        choice, is_bound = selector.choose(node)
+        choices[choice.claim.epilogue or node] = choice
+        if choice.claim.epilogue is not None:
+            selector.neighbours.taken.add(choice.claim.epilogue)
+        if node.origin.pin is not None:
+            unbound[node.origin.pin] = None if is_bound else unbound.get(node.origin.pin, node)
+    for pin, example in unbound.items():
+        if example is not None:
+            backends = pin.backend or ", ".join(sorted(pin.target.backends))
+            raise NoKernelError(
+                f"{pin.owner} cannot run where it is pinned. {backends.upper()} has no kernel for {example.parts[0]}."
+            )
+    return choices

@@ -1,0 +1,51 @@
+"""How anyconv writes files, and where it keeps its own."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[Path]:
+    """Yields a temporary path to write. It replaces `path` only if the block ends well and the bytes reach the disk."""
+    target = Path(path).resolve()
+    temporary = target.with_name(f".{target.name[:64]}.{secrets.token_hex(6)}.tmp")
+    try:
+        temporary.touch(exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    try:
+        yield temporary
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def cache_directory() -> Path:
+    """Where compiled programs and tuning results live. It may not exist yet."""
+    import platformdirs
+
+    return Path(os.environ.get("ANYCONV_CACHE_DIR") or platformdirs.user_cache_dir("anyconv"))
+
+
+def diagnose(contents: bytes) -> str | None:
+    """What a file that failed to parse really is, for the mix-ups that are common."""
+    signs = {
+        b"version https://git-lfs": "it is a Git LFS pointer; fetch the file itself with `git lfs pull`",
+        b"PK\x03\x04": "it is a zip archive, such as a PyTorch .pth or .pt file, and anyconv unpickles nothing",
+        b"\x80\x02": "it is a pickle, such as an old PyTorch .pth file, and anyconv unpickles nothing",
+        b"<!doctype html": "it is a web page, so the download probably failed",
+        b"<html": "it is a web page, so the download probably failed",
+    }
+    head = contents[:64].lstrip().lower()
+    return next(
+        (what for sign, what in signs.items() if head.startswith(sign.lower())), None if contents else "it is empty"
+    )

@@ -1,0 +1,50 @@
+"""The graph: Edges, Nodes, the tape that records them, and the state that outlives a run."""
+
+from .edge import BOOL, FLOAT, INT, OPERATORS, Constant, DType, Edge, Shape, Spec, as_edge, axis, promote
+from .graph import Graph
+from .node import Node, Origin, Pin
+from .operator import Operator, operator
+from .primitive import Primitive
+from .state import Parameter, State, assign, is_trainable, set_frozen, snapshot, value_for
+from .storage import HOST, Array, Block, Space, Value
+from .tape import Tape, active_tape, current_tape, shape_error, subject, unsupported
+
+__all__ = [
+    "BOOL",
+    "FLOAT",
+    "HOST",
+    "INT",
+    "OPERATORS",
+    "Array",
+    "Block",
+    "Constant",
+    "DType",
+    "Edge",
+    "Graph",
+    "Node",
+    "Operator",
+    "Origin",
+    "Parameter",
+    "Pin",
+    "Primitive",
+    "Shape",
+    "Space",
+    "Spec",
+    "State",
+    "Tape",
+    "Value",
+    "active_tape",
+    "as_edge",
+    "assign",
+    "axis",
+    "current_tape",
+    "is_trainable",
+    "operator",
+    "promote",
+    "set_frozen",
+    "shape_error",
+    "snapshot",
+    "subject",
+    "unsupported",
+    "value_for",
+]

@@ -1,0 +1,49 @@
+"""The one place where a user's array becomes one that kernels can read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ShapeError
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+FLOAT: DType = np.dtype(np.float32)
+INT: DType = np.dtype(np.int64)
+BOOL: DType = np.dtype(np.bool_)
+
+_BY_KIND = {"f": FLOAT, "i": INT, "u": INT, "b": BOOL}
+
+
+def numbers(source: object, what: str) -> Array:
+    """`source` as an array of real numbers, not yet converted. `what` names it in an error."""
+    try:
+        array = np.asarray(source)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ShapeError(f"{what} is not an array of numbers: {error}") from None
+    if array.dtype.kind not in _BY_KIND:
+        found = f"an array of {array.dtype}" if array.ndim or array.dtype.kind != "O" else type(source).__name__
+        raise ShapeError(f"{what} must hold real numbers, got {found}.")
+    return array
+
+
+def edge_type(dtype: DType) -> DType:
+    """The one of float32, int64 and bool that carries values of `dtype`."""
+    return _BY_KIND[dtype.kind]
+
+
+def input_type(dtype: DType) -> DType:
+    """As `edge_type`, for a model's input: uint8 is pixels, and so float32."""
+    return FLOAT if dtype == np.uint8 else edge_type(dtype)
+
+
+def clean(array: Array, dtype: DType) -> Array:
+    """The same values as an aligned, C-ordered array of `dtype`. One that already is comes back uncopied."""
+    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.array(array, dtype=dtype, order="C")

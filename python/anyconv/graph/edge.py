@@ -1,0 +1,216 @@
+"""An Edge: a tensor with a shape and a type, and no values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ..errors import ModelError
+from .arrays import BOOL, FLOAT, INT, Array, DType, edge_type, numbers
+from .indexing import parse_index
+from .tape import shape_error, subject
+
+if TYPE_CHECKING:
+    from .operator import Operator
+
+__all__ = ["BOOL", "FLOAT", "INT", "OPERATORS", "Constant", "DType", "Edge", "Shape", "Spec", "as_edge", "promote"]
+
+Shape = tuple[int, ...]
+Axes = int | Sequence[int] | None
+
+# Filled by anyconv.ops.operators. Edge's methods, ac.ops and the ONNX reader all go through this table.
+OPERATORS: dict[str, Operator] = {}
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: DType = FLOAT
+
+
+class Edge:
+    """What `forward` receives and returns: a tensor's shape and type, standing for values that come later."""
+
+    __slots__ = ("__weakref__", "dtype", "shape")
+    __array_ufunc__ = None  # makes `array + edge` come here
+
+    def __init__(self, shape: Shape, dtype: DType = FLOAT) -> None:
+        self.shape = shape
+        self.dtype = dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype})"
+
+    def __bool__(self) -> bool:
+        raise ModelError(f"{subject()} branches on an Edge, which has no values yet. Use ac.ops.where.")
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        raise ModelError(
+            f"{subject()} passes an Edge to NumPy, but an Edge has no values. Use ac.ops, or write the layer in "
+            "NumPy by defining forward_propagation and backward_propagation."
+        )
+
+    def __add__(self, other: object) -> Edge:
+        return _call("Add", *promote(self, other, least=INT))
+
+    def __radd__(self, other: object) -> Edge:
+        return _call("Add", *promote(other, self, least=INT))
+
+    def __sub__(self, other: object) -> Edge:
+        return _call("Sub", *promote(self, other, least=INT))
+
+    def __rsub__(self, other: object) -> Edge:
+        return _call("Sub", *promote(other, self, least=INT))
+
+    def __mul__(self, other: object) -> Edge:
+        return _call("Mul", *promote(self, other, least=INT))
+
+    def __rmul__(self, other: object) -> Edge:
+        return _call("Mul", *promote(other, self, least=INT))
+
+    def __truediv__(self, other: object) -> Edge:
+        return _call("Div", *promote(self, other, least=FLOAT))
+
+    def __rtruediv__(self, other: object) -> Edge:
+        return _call("Div", *promote(other, self, least=FLOAT))
+
+    def __pow__(self, other: object) -> Edge:
+        return _call("Pow", *promote(self, other, least=FLOAT))
+
+    def __rpow__(self, other: object) -> Edge:
+        return _call("Pow", *promote(other, self, least=FLOAT))
+
+    def __matmul__(self, other: object) -> Edge:
+        return _call("MatMul", *promote(self, other, least=FLOAT))
+
+    def __rmatmul__(self, other: object) -> Edge:
+        return _call("MatMul", *promote(other, self, least=FLOAT))
+
+    def __neg__(self) -> Edge:
+        return _call("Neg", self)
+
+    def __abs__(self) -> Edge:
+        return _call("Abs", self)
+
+    def __lt__(self, other: object) -> Edge:
+        return _call("Less", *promote(self, other, least=INT))
+
+    def __le__(self, other: object) -> Edge:
+        return _call("LessOrEqual", *promote(self, other, least=INT))
+
+    def __gt__(self, other: object) -> Edge:
+        return _call("Greater", *promote(self, other, least=INT))
+
+    def __ge__(self, other: object) -> Edge:
+        return _call("GreaterOrEqual", *promote(self, other, least=INT))
+
+    def __getitem__(self, index: object) -> Edge:
+        parsed = parse_index(index, self.shape)
+        result = self
+        if parsed.axes:
+            result = _call("Slice", result, parsed.starts, parsed.ends, parsed.axes, parsed.steps)
+        if parsed.dropped:
+            result = _call("Squeeze", result, parsed.dropped)
+        return _call("Unsqueeze", result, parsed.added) if parsed.added else result
+
+    def __iter__(self) -> Any:
+        if not self.shape:
+            raise shape_error("iterates over an Edge that has no axes.")
+        return (self[i] for i in range(self.shape[0]))
+
+    def reshape(self, *shape: int | Sequence[int]) -> Edge:
+        """The same elements in another shape; one size may be -1."""
+        return _call("Reshape", self, _integers(shape), allowzero=1)
+
+    def permute(self, *dims: int | Sequence[int]) -> Edge:
+        return _call("Transpose", self, perm=[axis(dim, self.ndim) for dim in _integers(dims)])
+
+    def transpose(self, dim0: int, dim1: int) -> Edge:
+        order = list(range(self.ndim))
+        first, second = axis(dim0, self.ndim), axis(dim1, self.ndim)
+        order[first], order[second] = second, first
+        return self.permute(order)
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Edge:
+        if not self.shape:
+            return self.reshape(1)
+        first, last = axis(start_dim, self.ndim), axis(end_dim, self.ndim)
+        if first > last:
+            raise shape_error(f"cannot flatten from axis {start_dim} back to axis {end_dim}.")
+        if first == 1 and last == self.ndim - 1:
+            return _call("Flatten", self, axis=1)
+        merged = self.shape[first]
+        for size in self.shape[first + 1 : last + 1]:
+            merged = merged * size
+        return self.reshape(*self.shape[:first], merged, *self.shape[last + 1 :])
+
+    def sum(self, dim: Axes = None, keepdim: bool = False) -> Edge:
+        return _call("ReduceSum", *promote(self, least=INT), _axes(dim), keepdims=int(keepdim))
+
+    def mean(self, dim: Axes = None, keepdim: bool = False) -> Edge:
+        return _call("ReduceMean", *promote(self, least=FLOAT), _axes(dim), keepdims=int(keepdim))
+
+
+class Constant(Edge):
+    """An Edge whose values are known while tracing. `array` may be any view, a broadcast one too."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(array.shape, array.dtype)
+        self.array = array
+
+
+def as_edge(operand: object, dtype: DType | None = None) -> Edge:
+    """An Edge as it is; numbers and arrays as a Constant of `dtype`, or of their own kind."""
+    if isinstance(operand, Edge):
+        return operand
+    if isinstance(operand, (list, tuple)) and not operand:
+        return Constant(np.zeros(0, dtype or INT))
+    array = numbers(operand, f"An operand in {subject()}")
+    with np.errstate(over="ignore"):
+        return Constant(array.astype(dtype or edge_type(array.dtype)))
+
+
+def promote(*operands: object, least: DType = BOOL) -> list[Edge]:
+    """The operands as Edges of one type: the widest among theirs and `least`."""
+    types = [
+        operand.dtype if isinstance(operand, Edge) else edge_type(numbers(operand, f"An operand in {subject()}").dtype)
+        for operand in operands
+    ]
+    dtype = max(least, *types, key=(BOOL, INT, FLOAT).index)
+    edges = []
+    for operand, found in zip(operands, types, strict=True):
+        # A subclass of int is a size read from a dynamic axis, which an exporter must see.
+        if isinstance(operand, Edge) and found == dtype:
+            edges.append(operand)
+        elif isinstance(operand, Edge) or (isinstance(operand, int) and type(operand) not in (int, bool)):
+            edges.append(_call("Cast", operand, to=dtype))
+        else:
+            edges.append(as_edge(operand, dtype))
+    return edges
+
+
+def axis(index: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not isinstance(index, (int, np.integer)) or not -rank <= index < rank:
+        raise shape_error(f"uses axis {index!r} of a tensor that has {rank} axes.")
+    return int(index) % rank
+
+
+def _call(name: str, *inputs: object, **attrs: object) -> Edge:
+    result: Edge = OPERATORS[name](*inputs, **attrs)
+    return result
+
+
+def _integers(arguments: tuple[Any, ...]) -> list[int]:
+    return list(arguments[0] if len(arguments) == 1 and np.ndim(arguments[0]) == 1 else arguments)
+
+
+def _axes(dim: Axes) -> list[int] | None:
+    return None if dim is None else _integers((dim,))

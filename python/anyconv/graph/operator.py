@@ -1,0 +1,44 @@
+"""An Operator: what a layer or a file asks for, and a function that lowers it to primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .edge import OPERATORS, as_edge
+from .tape import current_tape
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """Named and parameterised as in ONNX: inputs by position (None if absent), attributes by keyword."""
+
+    name: str
+    function: Callable[..., Any]
+
+    def __call__(self, *inputs: object, **attrs: Any) -> Any:
+        tape = current_tape()
+        if tape.recorder is not None and tape.label is None:
+            return tape.recorder.record(self, inputs, attrs)
+        return self.lower(*inputs, **attrs)
+
+    def lower(self, *inputs: object, **attrs: Any) -> Any:
+        """Records primitives and returns an Edge, or a tuple of them. Numbers and arrays become Constants."""
+        tape = current_tape()
+        outer = tape.label
+        tape.label = outer or self.function.__name__.rstrip("_")
+        try:
+            return self.function(*[None if operand is None else as_edge(operand) for operand in inputs], **attrs)
+        finally:
+            tape.label = outer
+
+
+def operator(name: str) -> Callable[[Callable[..., Any]], Operator]:
+    """Enters a lowering in OPERATORS. `explain` shows it under the function's own name."""
+
+    def register(function: Callable[..., Any]) -> Operator:
+        OPERATORS[name] = Operator(name, function)
+        return OPERATORS[name]
+
+    return register

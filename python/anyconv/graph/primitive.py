@@ -1,0 +1,52 @@
+"""A Primitive: one of the few operations that the compiler knows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .edge import Constant, Edge, Spec
+from .node import Node
+from .tape import current_tape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Primitive:
+    """A primitive's whole definition, apart from its kernels.
+
+    infer(*inputs, **attrs) gives a Spec, or a list of them for several outputs.
+    gradient(node, *output_grads) gives one Edge or None for each input. Gradients that nobody wants are pruned later.
+    evaluate(*arrays, **attrs) computes it in NumPy, to fold constants.
+    expand(*inputs, **attrs) spells it in other primitives. That happens after autodiff, and then it needs no kernel.
+    flops(node) counts the arithmetic of the direct algorithm.
+    """
+
+    name: str
+    infer: Callable[..., Spec | list[Spec]]
+    gradient: Callable[..., Sequence[Edge | None]] | None = None
+    evaluate: Callable[..., Any] | None = None
+    expand: Callable[..., Edge | Sequence[Edge]] | None = None
+    flops: Callable[[Node], int] | None = None
+
+    def __call__(self, *inputs: Edge, **attrs: Any) -> Edge:
+        return self.apply(*inputs, **attrs)[0]
+
+    def apply(self, *inputs: Edge, **attrs: Any) -> tuple[Edge, ...]:
+        inferred = self.infer(*inputs, **attrs)
+        if isinstance(inferred, Spec) and 0 in inferred.shape:  # so no kernel ever meets an empty tensor
+            return (Constant(np.zeros(*inferred)),)
+        if isinstance(inferred, Spec) and self.evaluate is not None:
+            arrays = [edge.array for edge in inputs if isinstance(edge, Constant)]
+            if len(arrays) == len(inputs):
+                with np.errstate(all="ignore"):
+                    return (Constant(np.asarray(self.evaluate(*arrays, **attrs), inferred.dtype)),)
+        outputs = (Edge(*inferred),) if isinstance(inferred, Spec) else tuple(Edge(*spec) for spec in inferred)
+        tape = current_tape()
+        tape.nodes.append(Node(self, inputs, outputs, attrs, tape.origin, (tape.label or self.name,)))
+        return outputs
+
+    def __repr__(self) -> str:
+        return self.name

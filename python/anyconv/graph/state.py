@@ -1,0 +1,89 @@
+"""Tensors that outlive a run: parameters, running statistics and optimizer state."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import repeat
+from operator import attrgetter
+
+import numpy as np
+
+from ..errors import ShapeError
+from .arrays import FLOAT, Array, edge_type, numbers
+from .edge import Edge
+from .storage import Value
+
+_LOCK = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+
+
+class State(Edge):
+    """An Edge that stands for whatever Value it holds when a run starts."""
+
+    __slots__ = ("_value",)
+
+    def __init__(self, array: object) -> None:
+        source = numbers(array, f"A {type(self).__name__}")
+        super().__init__(source.shape, FLOAT if isinstance(self, Parameter) else edge_type(source.dtype))
+        self._value = self._convert(source, f"A {type(self).__name__}")
+
+    @property
+    def data(self) -> Array:
+        """The current values, read-only. Assign an array of the same shape to change them."""
+        return self._value.array
+
+    @data.setter
+    def data(self, array: object) -> None:
+        assign({self: self._convert(array, f"The array assigned to a {type(self).__name__}")})
+
+    def _convert(self, array: object, what: str) -> Value:
+        source = numbers(array, what)
+        if source.shape != self.shape:
+            raise ShapeError(f"{what} must have shape {self.shape}, got {source.shape}.")
+        return Value.of(np.array(source, self.dtype, order="C"))
+
+
+class Parameter(State):
+    """A trainable float32 tensor. `grad` is set by `backward_propagation`."""
+
+    __slots__ = ("_frozen", "grad")
+
+    def __init__(self, array: object) -> None:
+        super().__init__(array)
+        self.grad: Array | None = None
+        self._frozen = False
+
+
+def is_trainable(edge: Edge) -> bool:
+    return isinstance(edge, Parameter) and not edge._frozen
+
+
+def set_frozen(parameter: Parameter, frozen: bool) -> None:
+    parameter._frozen = frozen
+
+
+def value_for(state: State, array: object, what: str) -> Value:
+    """A copy of a user's array that `state` can be assigned. `what` names it in an error."""
+    return state._convert(array, what)
+
+
+_value_of = attrgetter("_value")
+
+
+def snapshot(states: Iterable[State]) -> tuple[Value, ...]:
+    """The states' values, all from before or all from after any one `assign`."""
+    with _LOCK:
+        return tuple(map(_value_of, states))
+
+
+def assign(values: Mapping[State, Value]) -> None:
+    """Changes several states at once."""
+    old = snapshot(values)  # held, so that no finalizer runs under the lock
+    with _LOCK:
+        # The loop runs in C, where Ctrl-C cannot land between two assignments.
+        deque(map(setattr, values, repeat("_value"), values.values()), maxlen=0)
+    del old

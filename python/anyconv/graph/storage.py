@@ -1,0 +1,119 @@
+"""Memory spaces, and immutable values that live in one or more of them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import DeviceError
+from .arrays import Array, DType
+
+__all__ = ["HOST", "Array", "Block", "Space", "Value"]
+
+
+class Block(NamedTuple):
+    """Bytes that start at `offset` in a space's `storage`; on the host that is a C-ordered array of any type."""
+
+    storage: Any
+    offset: int = 0
+    lease: object = None  # while this lives, the storage is not handed out again
+
+
+class Space(ABC):
+    """The memory of one device."""
+
+    name: str
+    alignment: int  # bytes between the offsets at which tensors are placed
+    capacity: int  # bytes
+    largest_block: int  # bytes
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Block:
+        """Uninitialised memory, or a DeviceError."""
+
+    @abstractmethod
+    def upload(self, array: Array) -> Block:
+        """A block with the contents of a C-ordered array, which the caller will not change."""
+
+    @abstractmethod
+    def download(self, block: Block, shape: tuple[int, ...], dtype: DType) -> Array:
+        """A new array with the block's contents, after all work that writes them."""
+
+
+class _Host(Space):
+    name = "cpu"
+    alignment = 64
+
+    def __init__(self) -> None:
+        known = hasattr(os, "sysconf")
+        self.capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if known else 1 << 46
+        self.largest_block = self.capacity
+
+    def allocate(self, nbytes: int) -> Block:
+        try:
+            storage = np.empty(nbytes + self.alignment, np.uint8)
+        except MemoryError:
+            raise DeviceError(f"The host cannot allocate {nbytes:,} bytes.") from None
+        return Block(storage, -storage.ctypes.data % self.alignment)
+
+    def upload(self, array: Array) -> Block:
+        return Block(array)
+
+    def download(self, block: Block, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.ndarray(shape, dtype, block.storage, block.offset).copy()
+
+
+HOST: Space = _Host()
+_VERSIONS = itertools.count()
+
+
+class Value:
+    """The contents of a tensor at one moment, in C order.
+
+    A Value never changes, so a run that holds one needs no lock. It starts in one space; copies in others are made on
+    demand and kept.
+    """
+
+    __slots__ = ("_array", "_blocks", "dtype", "shape", "version")
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, space: Space, block: Block) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.version = next(_VERSIONS)
+        self._blocks = {space: block}
+        self._array: Array | None = None
+
+    @classmethod
+    def of(cls, array: Array) -> Value:
+        """Takes over a clean array that nobody else will write."""
+        array.flags.writeable = False
+        value = cls(array.shape, array.dtype, HOST, Block(array))
+        value._array = array
+        return value
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def array(self) -> Array:
+        """The contents on the host, read-only."""
+        if self._array is None:
+            space, block = next(iter(self._blocks.items()))
+            array = space.download(block, self.shape, self.dtype)
+            array.flags.writeable = False
+            self._array = array
+        return self._array
+
+    def on(self, space: Space) -> Block:
+        block = self._blocks.get(space)
+        if block is None:
+            block = self._blocks[space] = space.upload(self.array)
+        return block
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Value.of, (self.array,)

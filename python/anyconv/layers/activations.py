@@ -1,0 +1,125 @@
+"""Activations and dropout. `inplace` is accepted and ignored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from .. import ops
+from ..graph import Edge
+from ..ops.functional.arguments import real
+from .layer import Layer
+
+
+class _Activation(Layer):
+    """Calls a function of `ac.ops` with the attributes named in `_options`."""
+
+    _function: ClassVar[Callable[..., Edge]]
+    _options: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+
+    def forward(self, input: Edge) -> Edge:
+        return type(self)._function(input, *(getattr(self, option) for option in self._options))
+
+    def _describe(self) -> str:
+        return ", ".join(f"{option}={getattr(self, option)!r}" for option in self._options)
+
+    def _example_shape(self) -> tuple[int, ...]:
+        return (2, 16, 16, 16)
+
+
+class ReLU(_Activation):
+    """max(x, 0)"""
+
+    _function = ops.relu
+
+
+class ReLU6(_Activation):
+    """min(max(x, 0), 6)"""
+
+    _function = ops.relu6
+
+
+class Sigmoid(_Activation):
+    """1 / (1 + exp(-x))"""
+
+    _function = ops.sigmoid
+
+
+class Tanh(_Activation):
+    """tanh(x)"""
+
+    _function = ops.tanh
+
+
+class SiLU(_Activation):
+    """x * sigmoid(x)"""
+
+    _function = ops.silu
+
+
+class Hardsigmoid(_Activation):
+    """relu6(x + 3) / 6"""
+
+    _function = ops.hardsigmoid
+
+
+class Hardswish(_Activation):
+    """x * relu6(x + 3) / 6"""
+
+    _function = ops.hardswish
+
+
+class LeakyReLU(_Activation):
+    """x where it is positive, else negative_slope * x"""
+
+    _function, _options = ops.leaky_relu, ("negative_slope",)
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__()
+        self.negative_slope = negative_slope
+
+
+class GELU(_Activation):
+    """x times the standard normal distribution function at x"""
+
+    _function, _options = ops.gelu, ("approximate",)
+
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        self.approximate = approximate
+
+
+class _AlongAxis(_Activation):
+    _options = ("dim",)
+
+    def __init__(self, dim: int | None = None) -> None:
+        super().__init__()
+        self.dim = dim
+
+
+class Softmax(_AlongAxis):
+    """exp(x), scaled to sum to 1 along `dim`"""
+
+    _function = ops.softmax
+
+
+class LogSoftmax(_AlongAxis):
+    """The logarithm of Softmax, computed without overflow"""
+
+    _function = ops.log_softmax
+
+
+class Dropout(_Activation):
+    """In training, zeroes each element with probability `p` and scales the others by 1 / (1 - p)."""
+
+    _options = ("p",)
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__()
+        self.p = real(p, "p", 0, 1, self.layer_type)
+
+    def forward(self, input: Edge) -> Edge:
+        return ops.dropout(input, self.p, self.training)

@@ -1,0 +1,212 @@
+"""Layer: a named tree of parameters, and a `forward` that is traced."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from ..backends import BackendType, Target
+from ..errors import ModelError
+from ..files import PathLike
+from ..graph import Array, Edge, Origin, Parameter, Pin, State, active_tape, current_tape, set_frozen, snapshot
+from . import custom, eager, summary, weights
+from .ports import Port
+from .tracing import Traces, note_edit
+
+if TYPE_CHECKING:
+    from ..compiler import Table
+
+
+class Layer:
+    """The base of every layer and model.
+
+    A subclass sets its children and Parameters as attributes and defines `forward` on Edges. Or it defines
+    `forward_propagation` and `backward_propagation` on NumPy arrays, and then it also works inside any model.
+    """
+
+    _revision = 0
+    _backend_type: BackendType | None = None
+    _target: Target | None = None  # set by Device.register_op
+
+    def __init__(self) -> None:
+        self.metadata: dict[str, str] = {}
+
+    def forward(self, *edges: Any, **named: Any) -> Any:
+        """Computes Edges from Edges. It is traced once per shape, type and mode."""
+        if not custom.is_custom(self):
+            raise ModelError(f"{self.layer_type} defines neither forward nor forward_propagation.")
+        return custom.record(self, edges)
+
+    def __call__(self, *edges: Any, **named: Any) -> Any:
+        tape = current_tape()
+        name, outer = tape.layer_names.get(id(self), tape.origin.layer), tape.origin.pin
+        origin = Origin(name, self.layer_type, outer)
+        if self._backend_type or self._target:
+            target = self._target or (outer.target if outer else None)
+            origin = Origin(name, self.layer_type, Pin(str(origin), self._backend_type, target))
+        with tape.within(origin):
+            result = self.forward(*edges, **named)
+        summary.note_call(self, result)
+        return result
+
+    @property
+    def training(self) -> bool:
+        """True while the layer is traced for `fit`, `train_step` or `gradients`."""
+        tape = active_tape()
+        return tape is not None and tape.training
+
+    @property
+    def layer_type(self) -> str:
+        return type(self).__name__
+
+    @property
+    def backend_type(self) -> BackendType | None:
+        """The backend that this layer must run on, or None to let the session choose."""
+        return self._backend_type
+
+    @backend_type.setter
+    def backend_type(self, backend: BackendType | str | None) -> None:
+        self._backend_type = None if backend is None else BackendType(backend)
+
+    def register_buffer(self, name: str, array: object) -> None:
+        """Adds state that is saved but not trained. In `forward` the attribute is an Edge; `.data` has its values."""
+        setattr(self, name, None if array is None else State(array))
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the parameters and buffers, by name."""
+        states = self._states()
+        return {name: value.array.copy() for name, value in zip(states, snapshot(states.values()), strict=True)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any] | PathLike, strict: bool = True) -> None:
+        """Takes values from a dict of arrays or a safetensors file: all of them or, after an error, none.
+
+        Unless `strict`, names that only one side has are passed over.
+        """
+        weights.load(self._states(), state_dict, strict=strict, owner=self.layer_type)
+
+    def freeze(self, pattern: str = "*") -> None:
+        """Stops training the parameters whose names match a glob."""
+        self._set_frozen(pattern, True)
+
+    def unfreeze(self, pattern: str = "*") -> None:
+        """Trains the parameters whose names match a glob again."""
+        self._set_frozen(pattern, False)
+
+    def forward_propagation(self, *arrays: Any) -> Any:
+        """Runs this layer at once, on arrays, in training mode."""
+        return eager.forward(self, arrays)
+
+    def backward_propagation(self, *output_grads: Any) -> Any:
+        """Returns the input gradients for the last `forward_propagation`, and sets each parameter's `grad`."""
+        return eager.backward(self, output_grads)
+
+    def tune_kernel(self, *arrays: Any, effort: int = 2, seconds: float | None = None) -> None:
+        """`Session.tune_kernels` for this layer alone, on the device that it is registered with or else the CPU."""
+        eager.tune(self, arrays, effort, seconds)
+
+    def summary(self, *input_shapes: Iterable[int]) -> Table[summary.Row]:
+        """Output shapes, parameters and floating-point operations for each layer."""
+        return summary.summarise(self, input_shapes)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = self.__dict__.get(name)
+        members = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple, set)) else ()
+        if any(isinstance(member, (Layer, Parameter)) for member in members):
+            raise ModelError(
+                f"{self.layer_type}.{name} is a plain {type(value).__name__} of Layers or Parameters, which would be "
+                "neither trained nor saved. Use ac.layers.ModuleList, or an attribute for each."
+            )
+        if isinstance(old, State) and value is not None and not isinstance(value, State):
+            raise ModelError(f"{self.layer_type}.{name} is a {type(old).__name__}. Assign an array to its `.data`.")
+        super().__setattr__(name, value)
+        self._edited()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._edited()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_cached_")}
+
+    def __repr__(self) -> str:
+        lines = [f"  ({name}): {child!r}".replace("\n", "\n  ") for name, child in self._children()]
+        return "\n".join([f"{self.layer_type}(", *lines, ")"]) if lines else f"{self.layer_type}({self._describe()})"
+
+    # What follows is for the rest of the package, and for its own subclasses to override.
+
+    def _describe(self) -> str:
+        return ""
+
+    def _edited(self) -> None:
+        if active_tape() is None:  # what a forward notes on its layer does not outdate that very trace
+            self.__dict__["_revision"] = note_edit()
+
+    @property
+    def _traces(self) -> Traces:
+        traces: Traces = self.__dict__.get("_cached_traces") or self.__dict__.setdefault("_cached_traces", Traces())
+        return traces
+
+    def _children(self) -> list[tuple[str, Layer]]:
+        return [(name, value) for name, value in vars(self).items() if isinstance(value, Layer)]
+
+    def _own_states(self) -> dict[str, State]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, State)}
+
+    def _walk(self, prefix: str = "", above: tuple[Layer, ...] = ()) -> Iterator[tuple[str, Layer]]:
+        """This layer and all below it, by dotted name. A shared one comes once for each of its names."""
+        yield prefix, self
+        for name, child in self._children():
+            if not any(child is ancestor for ancestor in (self, *above)):
+                yield from child._walk(f"{prefix}.{name}" if prefix else name, (*above, self))
+
+    def _states(self) -> dict[str, State]:
+        return {
+            f"{prefix}.{name}" if prefix else name: state
+            for prefix, layer in self._walk()
+            for name, state in layer._own_states().items()
+        }
+
+    def _parameters(self) -> dict[str, Parameter]:
+        return {name: state for name, state in self._states().items() if isinstance(state, Parameter)}
+
+    def _set_frozen(self, pattern: str, frozen: bool) -> None:
+        parameters = self._parameters()
+        matched = [parameter for name, parameter in parameters.items() if fnmatchcase(name, pattern)]
+        if not matched:
+            raise ModelError(
+                f'No parameter of {self.layer_type} matches "{pattern}". It has {weights.some(parameters)}.'
+            )
+        for parameter in matched:
+            set_frozen(parameter, frozen)
+        note_edit()
+
+    def _input_ports(self) -> tuple[Port, ...]:
+        """The inputs that `forward` names. More may follow, if it takes `*edges`."""
+        method = self.forward_propagation if custom.is_custom(self) else self.forward
+        kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        arguments = [argument for argument in inspect.signature(method).parameters.values() if argument.kind in kinds]
+        return tuple(Port(argument.name, optional=argument.default is not argument.empty) for argument in arguments)
+
+    def _takes_more_inputs(self) -> bool:
+        method = self.forward_propagation if custom.is_custom(self) else self.forward
+        return any(
+            argument.kind is argument.VAR_POSITIONAL for argument in inspect.signature(method).parameters.values()
+        )
+
+    def _output_ports(self) -> tuple[Port, ...] | None:
+        """The outputs, if they are known before tracing."""
+        return None
+
+    def _example_shape(self) -> tuple[int, ...] | None:
+        """Some input that this layer accepts, so that a device can be asked about it before there is data."""
+        return None
+
+
+def require_layer(candidate: object, where: str) -> Layer:
+    if not isinstance(candidate, Layer):
+        hint = "; call the class to make one" if isinstance(candidate, type) else ""
+        found = "an Edge" if isinstance(candidate, Edge) else repr(candidate)[:80]
+        raise ModelError(f"{where} must be an ac.Layer, got {found}{hint}.")
+    return candidate

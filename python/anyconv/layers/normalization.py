@@ -1,0 +1,107 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .. import ops
+from ..graph import FLOAT, Edge, Parameter, State, current_tape, is_trainable, shape_error
+from ..ops.functional.arguments import Ints, integer, real
+from ..ops.operators.checks import require_channels, require_images
+from .layer import Layer
+
+
+def uses_batch_statistics(*parameters: Edge | None) -> bool:
+    """A BatchNorm whose parameters are all frozen keeps to its stored statistics, even in training."""
+    own = [parameter for parameter in parameters if isinstance(parameter, Parameter)]
+    return current_tape().training and (not own or any(map(is_trainable, own)))
+
+
+class _BatchNorm(Layer):
+    running_mean: State | None
+    running_var: State | None
+    num_batches_tracked: State | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        super().__init__()
+        who = self.layer_type
+        self.num_features = integer(num_features, "num_features", who=who)
+        self.eps = real(eps, "eps", 0, who=who)
+        self.momentum = None if momentum is None else real(momentum, "momentum", 0, 1, who)
+        ones, zeros = np.ones(num_features, FLOAT), np.zeros(num_features, FLOAT)
+        self.weight = Parameter(ones) if affine else None
+        self.bias = Parameter(zeros) if affine else None
+        for name, initial in (("running_mean", zeros), ("running_var", ones), ("num_batches_tracked", 0)):
+            self.register_buffer(name, initial if track_running_stats else None)
+
+    def _normalize(self, input: Edge) -> Edge:
+        require_channels(input, self.num_features)
+        by_batch, counter = uses_batch_statistics(self.weight, self.bias), self.num_batches_tracked
+        momentum: float | Edge = self.momentum or 0.0
+        if by_batch and counter is not None:
+            counters = current_tape().counters
+            counters.append(counter)
+            if self.momentum is None:  # a plain average over all batches so far
+                momentum = 1 / (ops.cast(counter, FLOAT) + counters.count(counter))
+        by_batch = by_batch or self.running_mean is None
+        return ops.batch_norm(
+            input, self.running_mean, self.running_var, self.weight, self.bias, by_batch, momentum, self.eps
+        )
+
+    def _describe(self) -> str:
+        return str(self.num_features)
+
+
+class BatchNorm1d(_BatchNorm):
+    """Batch normalisation of (batch, channels) or (batch, channels, length)."""
+
+    def forward(self, input: Edge) -> Edge:
+        if input.ndim not in (2, 3):
+            raise shape_error(f"expects a shape of (batch, channels) or (batch, channels, length), got {input.shape}.")
+        return self._normalize(input)
+
+    def _example_shape(self) -> tuple[int, ...]:
+        return (2, self.num_features)
+
+
+class BatchNorm2d(_BatchNorm):
+    """Batch normalisation of (batch, channels, height, width)."""
+
+    def forward(self, input: Edge) -> Edge:
+        require_images(input, 2)
+        return self._normalize(input)
+
+    def _example_shape(self) -> tuple[int, ...]:
+        return (2, self.num_features, 16, 16)
+
+
+class LayerNorm(Layer):
+    """Normalises each sample over its last axes."""
+
+    def __init__(
+        self, normalized_shape: Ints, eps: float = 1e-5, elementwise_affine: bool = True, bias: bool = True
+    ) -> None:
+        super().__init__()
+        who = self.layer_type
+        self.normalized_shape = tuple(
+            integer(size, "normalized_shape", who=who) for size in np.atleast_1d(normalized_shape)
+        )
+        self.eps = real(eps, "eps", 0, who=who)
+        self.weight = Parameter(np.ones(self.normalized_shape)) if elementwise_affine else None
+        self.bias = Parameter(np.zeros(self.normalized_shape)) if elementwise_affine and bias else None
+
+    def forward(self, input: Edge) -> Edge:
+        return ops.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+    def _describe(self) -> str:
+        return str(self.normalized_shape)
+
+    def _example_shape(self) -> tuple[int, ...]:
+        return (2, *self.normalized_shape)

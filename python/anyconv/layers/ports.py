@@ -1,0 +1,58 @@
+"""A model's inputs and outputs, and how a caller's arrays are matched to them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import ShapeError
+from ..graph import Array, DType, Spec
+from ..graph.arrays import edge_type, input_type, numbers
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output. Only a loaded model declares shapes and types."""
+
+    name: str
+    shape: tuple[int | str | None, ...] | None = None  # a name or None is a dynamic axis
+    dtype: DType | None = None  # as declared, which may be one that no Edge has, such as float16
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    owner: str
+    ports: tuple[Port, ...]
+    takes_more: bool
+
+    def names(self, count: int | None = None) -> tuple[str, ...]:
+        """The names of `count` inputs; by default, of those that are required."""
+        if count is None:
+            count = sum(not port.optional for port in self.ports) or 1
+        named = [port.name for port in self.ports[:count]]
+        return (*named, *(f"input_{i}" if count > 1 else "input" for i in range(len(named), count)))
+
+    def match(self, arguments: Sequence[Any]) -> tuple[list[Array], tuple[Spec, ...]]:
+        """Arrays given by position or as one dict, and the shape and type that each will have as an Edge.
+
+        The arrays are not converted yet, so that one too large to plan for is refused before it is copied.
+        """
+        if len(arguments) == 1 and isinstance(arguments[0], Mapping):
+            names = self.names(len(arguments[0]))
+            if set(names) != set(arguments[0]):
+                raise ShapeError(f"{self.owner} takes the inputs {list(self.names())}, got {list(arguments[0])}.")
+            arguments = [arguments[0][name] for name in names]
+        count, ports = len(arguments), self.ports
+        if count != len(ports) and (
+            not all(port.optional for port in ports[count:]) or (count > len(ports) and not self.takes_more)
+        ):
+            raise ShapeError(f"{self.owner} takes the inputs {list(self.names())}, got {count} arrays.")
+        arrays, specs = [], []
+        for index, argument in enumerate(arguments):
+            port = ports[index] if index < len(ports) else Port(str(index))
+            array = numbers(argument, f'Input "{port.name}" of {self.owner}')
+            arrays.append(array)
+            specs.append(Spec(array.shape, input_type(array.dtype) if port.dtype is None else edge_type(port.dtype)))
+        return arrays, tuple(specs)

@@ -1,0 +1,152 @@
+"""Running `forward` on Edges, and knowing when the result is out of date."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..compiler import BoundedCache, Computation, simplify
+from ..errors import ModelError
+from ..graph import (
+    INT,
+    Array,
+    Constant,
+    DType,
+    Edge,
+    Graph,
+    Parameter,
+    Shape,
+    Spec,
+    State,
+    Tape,
+    Value,
+    assign,
+    is_trainable,
+)
+from ..randomness import fresh_seed
+from .ports import Signature
+
+if TYPE_CHECKING:
+    from .layer import Layer
+
+_EDITS = itertools.count(1)
+_last_edit = 0
+
+
+def note_edit() -> int:
+    """Records that some layer changed, and returns a number that is new."""
+    global _last_edit
+    _last_edit = next(_EDITS)
+    return _last_edit
+
+
+class Structure:
+    """A model's layers, parameters and signature, as they were at one moment."""
+
+    def __init__(self, model: Layer) -> None:
+        self._checked_at = _last_edit
+        self.signature = Signature(model.layer_type, model._input_ports(), model._takes_more_inputs())
+        self.output_ports = model._output_ports()
+        self._layers = [layer for _, layer in model._walk()]
+        self._parameters = list(model._parameters().values())
+        self._marks = self._read_marks()
+
+    def _read_marks(self) -> tuple[list[int], list[bool]]:
+        return [layer._revision for layer in self._layers], [is_trainable(edge) for edge in self._parameters]
+
+    def is_current(self) -> bool:
+        """One comparison, as long as no layer anywhere has changed."""
+        now = _last_edit
+        if now != self._checked_at and self._read_marks() == self._marks:
+            self._checked_at = now
+        return now == self._checked_at
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    tape: Tape
+    inputs: tuple[Edge, ...]
+    outputs: tuple[Edge, ...]
+
+    @property
+    def all_inputs(self) -> tuple[Edge, ...]:
+        """The model's inputs, and then one for each of `seed_arrays`."""
+        return self.inputs if self.tape.seed is None else (*self.inputs, self.tape.seed)
+
+    def computation(self) -> Computation:
+        """The forward pass alone."""
+        updates = self.tape.updates
+        graph = simplify(Graph(self.tape.nodes, [*self.outputs, *updates.values()]))
+        return Computation(graph.nodes, self.all_inputs, self.outputs, updates)
+
+
+def seed_arrays(tape: Tape, source: np.random.Generator | None = None) -> list[Array]:
+    """A new seed, if the tape has random nodes."""
+    return [] if tape.seed is None else [np.array([fresh_seed(source)], INT)]
+
+
+def commit(values: dict[State, Value], counters: Sequence[State]) -> None:
+    """Ends a training step: assigns the new values and advances the counters, all at once."""
+    for counter, steps in Counter(counters).items():
+        values[counter] = Value.of(np.array(counter.data + steps))
+    assign(values)
+
+
+class Traces:
+    """A layer's recent traces."""
+
+    def __init__(self) -> None:
+        self._current: tuple[Structure, BoundedCache[Any, Trace]] | None = None
+
+    def _refreshed(self, model: Layer) -> tuple[Structure, BoundedCache[Any, Trace]]:
+        current = self._current
+        if current is None or not current[0].is_current():
+            current = self._current = Structure(model), BoundedCache(32)
+        return current
+
+    def structure(self, model: Layer) -> Structure:
+        """The same object for as long as the model is unchanged."""
+        return self._refreshed(model)[0]
+
+    def get(self, model: Layer, specs: tuple[Spec, ...], *, training: bool) -> Trace:
+        def make() -> Trace:
+            return trace(model, tuple(input_edge(*spec) for spec in specs), Tape(training=training))
+
+        return self._refreshed(model)[1].get((specs, training), make)
+
+
+def input_edge(shape: Shape, dtype: DType) -> Edge:
+    """An input with no elements has known values, so all that follows from it folds away."""
+    return Constant(np.zeros(shape, dtype)) if 0 in shape else Edge(shape, dtype)
+
+
+def trace(model: Layer, inputs: tuple[Edge, ...], tape: Tape) -> Trace:
+    for name, layer in model._walk():
+        tape.layer_names.setdefault(id(layer), name)
+    with tape.active():
+        result = model(*inputs)
+    outputs = tuple(result) if isinstance(result, (tuple, list)) else (result,)
+    if not outputs or not all(isinstance(output, Edge) for output in outputs):
+        found = ", ".join(type(output).__name__ for output in outputs) or "nothing"
+        raise ModelError(f"{model.layer_type}.forward must return an Edge or a tuple of Edges, got {found}.")
+    if tape.recorder is None:
+        _check_leaves(model, Graph(tape.nodes, outputs), {*inputs, tape.seed})
+    return Trace(tape, inputs, outputs)
+
+
+def _check_leaves(model: Layer, graph: Graph, inputs: set[Edge | None]) -> None:
+    known = set(model._states().values())
+    for leaf in graph.leaves():
+        reader = next((str(node.origin) for node in graph.next(leaf)), model.layer_type)
+        if isinstance(leaf, Parameter) and leaf not in known:
+            raise ModelError(
+                f"{reader} uses a Parameter that {model.layer_type} does not hold, so it would be neither trained nor "
+                "saved. Make each layer in __init__, and keep it as an attribute or in an ac.layers.ModuleList."
+            )
+        if not isinstance(leaf, (State, Constant)) and leaf not in inputs:
+            raise ModelError(f"{reader} uses an Edge that was kept from an earlier trace.")

@@ -1,0 +1,145 @@
+"""Losses, with PyTorch's arithmetic. Any function of (output, target) that returns a scalar Edge serves as well."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+
+import numpy as np
+
+from . import ops
+from .graph import FLOAT, INT, Edge, as_edge, current_tape, shape_error, subject
+from .graph.arrays import numbers
+from .ops.functional.arguments import choice, real
+from .ops.primitives.normalization import SOFTMAX
+from .ops.primitives.scalar import EQUAL, masked
+from .ops.primitives.views import RESHAPE
+from .training.evaluation import DEFAULT_IGNORE_INDEX, check_labels
+
+__all__ = ["L1", "MSE", "BinaryCrossEntropy", "CrossEntropy"]
+
+
+@dataclass(frozen=True)
+class _Loss:
+    """Losses compare by value, so a new one with the same settings needs no new plan."""
+
+    _: KW_ONLY
+    reduction: str = "mean"
+
+    def __post_init__(self) -> None:
+        choice(self.reduction, "reduction", ("mean", "sum", "none"), type(self).__name__)
+
+    def __call__(self, output: Edge, target: Edge) -> Edge:
+        for role, edge in (("output", output), ("target", target)):
+            if not isinstance(edge, Edge):
+                found = f"{len(edge)} of them" if isinstance(edge, tuple) else "none"
+                raise shape_error(f"takes one {role}, got {found}. For several, pass a function of (outputs, targets).")
+        terms, weights = self._terms(output, target)
+        if self.reduction != "mean":
+            return terms.sum() if self.reduction == "sum" else terms
+        return terms.mean() if weights is None else terms.sum() / weights.sum()
+
+    def _terms(self, output: Edge, target: Edge) -> tuple[Edge, Edge | None]:
+        """The loss for each element, and what each counts for in the mean if that is not 1."""
+        if output.shape != target.shape:
+            raise shape_error(f"needs an output and a target of one shape, got {output.shape} and {target.shape}.")
+        return self._elementwise(output, ops.cast(target, FLOAT)), None
+
+    def _elementwise(self, output: Edge, target: Edge) -> Edge:
+        raise NotImplementedError
+
+
+class MSE(_Loss):
+    """The squared error."""
+
+    def _elementwise(self, output: Edge, target: Edge) -> Edge:
+        return (output - target) ** 2
+
+
+class L1(_Loss):
+    """The absolute error."""
+
+    def _elementwise(self, output: Edge, target: Edge) -> Edge:
+        return abs(output - target)
+
+
+class BinaryCrossEntropy(_Loss):
+    """Cross-entropy of logits against targets from 0 to 1."""
+
+    def _elementwise(self, output: Edge, target: Edge) -> Edge:
+        # log(1 + exp(x)) - x t, with no overflow. At 0, max passes half of the gradient and abs none, which is right.
+        return ops.maximum(output, 0) - output * target + ops.log(1 + ops.exp(-abs(output)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossEntropy(_Loss):
+    """Cross-entropy of logits (batch, classes, ...) against labels (batch, ...), or probabilities of the logits' shape."""
+
+    weight: Sequence[float] | None = None  # one for each class
+    ignore_index: int = DEFAULT_IGNORE_INDEX
+    label_smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real(self.label_smoothing, "label_smoothing", 0, 1, type(self).__name__)
+        if self.weight is not None:
+            object.__setattr__(
+                self, "weight", tuple(numbers(self.weight, "The weight of CrossEntropy").ravel().tolist())
+            )
+
+    def _terms(self, output: Edge, target: Edge) -> tuple[Edge, Edge | None]:
+        if output.ndim < 2:
+            raise shape_error(f"expects logits of shape (batch, classes, ...), got {output.shape}.")
+        classes, smoothing = output.shape[1], self.label_smoothing
+        if self.weight is not None and len(self.weight) != classes:
+            raise shape_error(f"has {len(self.weight)} class weights for logits of shape {output.shape}.")
+        _warn_of_softmax(output)
+        per_class = (classes,) + (1,) * (output.ndim - 2)
+        weight = None if self.weight is None else as_edge(np.reshape(self.weight, per_class), FLOAT)
+        costs = -ops.log_softmax(output, 1)
+        costs = costs if weight is None else costs * weight
+        if target.shape == output.shape and target.dtype == FLOAT:
+            return (costs * (target * (1 - smoothing) + smoothing / classes)).sum(1), None
+
+        expected = (output.shape[0], *output.shape[2:])
+        if target.shape != expected or target.dtype != INT:
+            raise shape_error(
+                f"expects integer labels of shape {expected} or float probabilities of shape {output.shape}, "
+                f"got {target.dtype} of shape {target.shape}."
+            )
+        current_tape().checks.append(
+            (target, partial(check_labels, classes=classes, ignored=self.ignore_index, who=subject()))
+        )
+        labels = ops.cast(target[:, None], FLOAT)
+        candidates = np.arange(classes, dtype=FLOAT)
+        candidates[candidates == self.ignore_index] = np.nan  # equals no label
+        is_label = EQUAL(labels, as_edge(candidates.reshape(per_class)))
+        terms = masked(is_label, costs)
+        if smoothing:
+            spread = ops.where(EQUAL(labels, as_edge(self.ignore_index, FLOAT)), 0.0, costs * (smoothing / classes))
+            terms = terms * (1 - smoothing) + spread
+        return terms.sum(1), masked(is_label, as_edge(1.0) if weight is None else weight)
+
+
+def _warn_of_softmax(logits: Edge) -> None:
+    for node in reversed(current_tape().nodes):
+        if logits not in node.outputs:
+            continue
+        if node.op is SOFTMAX:
+            named = [name for name, edge in current_tape().named.items() if _feeds(edge, node.inputs[0])]
+            remedy = f'Take it off with model.cut(outputs=["{named[-1]}"]).' if named else "Leave it out of the model."
+            warnings.warn(
+                f"CrossEntropy takes logits, but the model ends in Softmax, so it will hardly learn. {remedy}",
+                stacklevel=2,
+            )
+        if node.op is not RESHAPE:
+            return
+        logits = node.inputs[0]
+
+
+def _feeds(edge: Edge, reader: Edge) -> bool:
+    """Whether `reader` is `edge`, or a reshape of it."""
+    reshapes = (node for node in current_tape().nodes if node.op is RESHAPE)
+    return edge is reader or any(node.inputs[0] is edge and node.output is reader for node in reshapes)

@@ -1,0 +1,1 @@
+"""The functions of `ac.ops`: PyTorch's signatures, turned into operator calls."""

@@ -1,0 +1,74 @@
+"""Activations and dropout. `inplace` is accepted and ignored."""
+
+from __future__ import annotations
+
+from ...graph import Edge, current_tape, unsupported
+from ..operators.checks import require_float
+from ..primitives.random import uniform
+from .arguments import call, real
+
+
+def relu(input: Edge, inplace: bool = False) -> Edge:
+    return call("Relu", input)
+
+
+def relu6(input: Edge, inplace: bool = False) -> Edge:
+    return call("Clip", input, 0.0, 6.0)
+
+
+def leaky_relu(input: Edge, negative_slope: float = 0.01, inplace: bool = False) -> Edge:
+    return call("LeakyRelu", input, alpha=float(negative_slope))
+
+
+def sigmoid(input: Edge) -> Edge:
+    return call("Sigmoid", input)
+
+
+def tanh(input: Edge) -> Edge:
+    return call("Tanh", input)
+
+
+def silu(input: Edge, inplace: bool = False) -> Edge:
+    return input * sigmoid(input)
+
+
+def gelu(input: Edge, approximate: str = "none") -> Edge:
+    return call("Gelu", input, approximate=approximate)
+
+
+def hardsigmoid(input: Edge, inplace: bool = False) -> Edge:
+    return call("HardSigmoid", input, alpha=1 / 6, beta=0.5)
+
+
+def hardswish(input: Edge, inplace: bool = False) -> Edge:
+    return call("HardSwish", input)
+
+
+def _class_axis(input: Edge, dim: int | None) -> int:
+    """PyTorch's choice where `dim` is left out."""
+    return dim if dim is not None else 0 if input.ndim in (0, 1, 3) else 1
+
+
+def softmax(input: Edge, dim: int | None = None) -> Edge:
+    return call("Softmax", input, axis=_class_axis(input, dim))
+
+
+def log_softmax(input: Edge, dim: int | None = None) -> Edge:
+    return call("LogSoftmax", input, axis=_class_axis(input, dim))
+
+
+def dropout(input: Edge, p: float = 0.5, training: bool = True, inplace: bool = False) -> Edge:
+    """Zeroes each element with probability `p`, and scales the others by 1 / (1 - p)."""
+    p = real(p, "p", 0, 1)
+    if not training or p == 0:
+        return input
+    require_float(input)
+    tape = current_tape()
+    if tape.recorder is not None:
+        raise unsupported("drops values outside training, so it cannot be saved as ONNX. Pass training=self.training.")
+    with tape.within(tape.origin, "dropout"):
+        if input.ndim == 4:  # drawn channels-last, as the image lies
+            noise = uniform((input.shape[0], *input.shape[2:], input.shape[1])).permute(0, 3, 1, 2)
+        else:
+            noise = uniform(input.shape)
+        return input * ((noise >= p) * (1 / (1 - p) if p < 1 else 0.0))

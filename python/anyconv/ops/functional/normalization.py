@@ -1,0 +1,64 @@
+"""Normalisation."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...graph import FLOAT, Edge, State, as_edge, current_tape, shape_error
+from ..operators.normalization import per_channel
+from ..primitives.normalization import NORMALIZE
+from ..primitives.views import reshape
+from .arguments import Ints, call
+from .tensors import sqrt
+
+
+def batch_norm(
+    input: Edge,
+    running_mean: Edge | None,
+    running_var: Edge | None,
+    weight: Edge | None = None,
+    bias: Edge | None = None,
+    training: bool = False,
+    momentum: float | Edge = 0.1,
+    eps: float = 1e-5,
+) -> Edge:
+    """With `training`, normalises by the batch's statistics; a training step then updates the running ones."""
+    if input.ndim < 2:
+        raise shape_error(f"expects a shape of (batch, channels, ...), got {input.shape}.")
+    given = [as_edge(vector) for vector in (weight, bias, running_mean, running_var) if vector is not None]
+    channels = tuple(int(size) for size in (given[0].shape if given else input.shape[1:2]))
+    scale = as_edge(np.ones(channels, FLOAT) if weight is None else weight)
+    shift = as_edge(np.zeros(channels, FLOAT) if bias is None else bias)
+    if not training:
+        if running_mean is None or running_var is None:
+            raise shape_error("needs running_mean and running_var, unless it is training.")
+        return call("BatchNormalization", input, scale, shift, running_mean, running_var, epsilon=float(eps))
+
+    tape, axes = current_tape(), (0, *range(2, input.ndim))
+    if tape.recorder is not None:  # an exported file has only operators
+        centred, shape = input - input.mean(axes, keepdim=True), (-1,) + (1,) * (input.ndim - 2)
+        deviation = sqrt((centred * centred).mean(axes, keepdim=True) + eps)
+        return centred / deviation * scale.reshape(shape) + shift.reshape(shape)
+    with tape.within(tape.origin, "batch_norm"):
+        scale, shift, *_ = per_channel(input, scale, shift, *given)
+        count = math.prod(input.shape[axis] for axis in axes)
+        if count < 2:
+            raise shape_error(f"needs more than one value for each channel to train, got shape {input.shape}.")
+        y, mean, variance = NORMALIZE.apply(input, scale, shift, axes=axes, epsilon=eps)
+        for running, batch in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+            if isinstance(running, State):
+                old = tape.updates.get(running, running)
+                tape.updates[running] = reshape(reshape(old, batch.shape) * (1 - momentum) + batch * momentum, channels)
+        return y
+
+
+def layer_norm(
+    input: Edge, normalized_shape: Ints, weight: Edge | None = None, bias: Edge | None = None, eps: float = 1e-5
+) -> Edge:
+    shape = tuple(int(size) for size in np.atleast_1d(normalized_shape))
+    if not shape or tuple(int(size) for size in input.shape[-len(shape) :]) != shape:
+        raise shape_error(f"expects a shape that ends in {shape}, got {input.shape}.")
+    scale = np.ones(shape, FLOAT) if weight is None else weight
+    return call("LayerNormalization", input, scale, bias, axis=-len(shape), epsilon=float(eps))

@@ -1,0 +1,112 @@
+"""Convolutions and the linear map."""
+
+from __future__ import annotations
+
+from ...errors import ModelError
+from ...graph import Edge, as_edge, shape_error, subject
+from .arguments import Ints, call, choice, integer, per_axis
+
+
+def conv_pads(
+    padding: Ints | str,
+    kernel: tuple[int, ...],
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    who: str | None = None,
+) -> list[int]:
+    """PyTorch's `padding` as ONNX's pads."""
+    if not isinstance(padding, str):
+        return list(per_axis(padding, len(kernel), "padding", 0) * 2)
+    if choice(padding, "padding", ("same", "valid"), who) == "valid":
+        return [0] * (2 * len(kernel))
+    if set(strides) != {1}:
+        raise ModelError(f'{who or subject()} takes padding="same" only with stride 1, got {strides}.')
+    totals = [(taps - 1) * dilation for taps, dilation in zip(kernel, dilations, strict=True)]
+    return [total // 2 for total in totals] + [total - total // 2 for total in totals]
+
+
+def _kernel(weight: Edge, spatial: int) -> tuple[int, ...]:
+    shape = as_edge(weight).shape
+    if len(shape) != spatial + 2:
+        raise shape_error(f"expects a weight with {spatial + 2} axes, got shape {shape}.")
+    return tuple(int(size) for size in shape[2:])
+
+
+def convolve(
+    spatial: int,
+    x: Edge,
+    weight: Edge,
+    bias: Edge | None,
+    stride: Ints,
+    padding: Ints | str,
+    dilation: Ints,
+    groups: int,
+) -> Edge:
+    kernel = _kernel(weight, spatial)
+    strides, dilations = per_axis(stride, spatial, "stride"), per_axis(dilation, spatial, "dilation")
+    pads = conv_pads(padding, kernel, strides, dilations)
+    group = integer(groups, "groups")
+    return call(
+        "Conv", x, weight, bias, kernel_shape=kernel, strides=strides, dilations=dilations, pads=pads, group=group
+    )
+
+
+def conv1d(
+    input: Edge,
+    weight: Edge,
+    bias: Edge | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Edge:
+    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Edge,
+    weight: Edge,
+    bias: Edge | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Edge:
+    return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose2d(
+    input: Edge,
+    weight: Edge,
+    bias: Edge | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Edge:
+    return call(
+        "ConvTranspose",
+        input,
+        weight,
+        bias,
+        kernel_shape=_kernel(weight, 2),
+        strides=per_axis(stride, 2, "stride"),
+        dilations=per_axis(dilation, 2, "dilation"),
+        pads=per_axis(padding, 2, "padding", 0) * 2,
+        output_padding=per_axis(output_padding, 2, "output_padding", 0),
+        group=integer(groups, "groups"),
+    )
+
+
+def linear(input: Edge, weight: Edge, bias: Edge | None = None) -> Edge:
+    weight = as_edge(weight)
+    if weight.ndim != 2:
+        raise shape_error(f"expects a weight of (out_features, in_features), got shape {weight.shape}.")
+    features = int(weight.shape[1])
+    if not input.shape or int(input.shape[-1]) != features:
+        raise shape_error(f"expects {features} input features on the last axis, got shape {input.shape}.")
+    if input.ndim == 2:
+        return call("Gemm", input, weight, bias, transB=1)
+    product = call("MatMul", input, weight.transpose(0, 1))
+    return product if bias is None else product + bias

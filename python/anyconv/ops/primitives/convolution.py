@@ -1,0 +1,52 @@
+"""The three passes of a 2-D convolution. All have the attributes `window` and `groups`, those of the forward pass.
+
+x is (batch, in_channels, *window.input), y is (batch, out_channels, *window.output), and the weight is
+(out_channels, in_channels / groups, *window.kernel).
+"""
+
+from __future__ import annotations
+
+import math
+
+from ...graph import Edge, Node, Primitive, Spec
+from ..window import Window
+from .reduction import SUM
+from .views import reshape
+
+
+def _flops(y: Edge, weight: Edge) -> int:
+    return 2 * math.prod(y.shape) * math.prod(weight.shape[1:])
+
+
+def _output(x: Edge, weight: Edge, bias: Edge | None = None, *, window: Window, groups: int) -> Spec:
+    return Spec((x.shape[0], weight.shape[0], *window.output))
+
+
+def _input(grad: Edge, weight: Edge, *, window: Window, groups: int) -> Spec:
+    return Spec((grad.shape[0], weight.shape[1] * groups, *window.input))
+
+
+def _weight(x: Edge, grad: Edge, *, window: Window, groups: int) -> Spec:
+    return Spec((grad.shape[1], x.shape[1] // groups, *window.kernel))
+
+
+def _gradient(node: Node, grad: Edge) -> list[Edge]:
+    x, weight, *bias = node.inputs
+    bias_grads = [reshape(SUM(grad, axes=(0, 2, 3)), edge.shape) for edge in bias]
+    weight_grad = CONV_WEIGHT_GRAD(x, grad, **node.attrs)  # first, so that x can be released before its gradient exists
+    return [CONV_INPUT_GRAD(grad, weight, **node.attrs), weight_grad, *bias_grads]
+
+
+def _transposed_gradient(node: Node, grad: Edge) -> list[Edge]:
+    """A transposed convolution is the input gradient used as a forward pass, so the passes trade places."""
+    x, weight = node.inputs
+    weight_grad = CONV_WEIGHT_GRAD(grad, x, **node.attrs)
+    return [CONV(grad, weight, **node.attrs), weight_grad]
+
+
+# (x, weight) or (x, weight, bias) -> y, where bias is (out_channels,)
+CONV = Primitive("conv", _output, _gradient, flops=lambda node: _flops(node.output, node.inputs[1]))
+# (gradient of y, weight) -> gradient of x
+CONV_INPUT_GRAD = Primitive("conv_input_grad", _input, _transposed_gradient, flops=lambda node: _flops(*node.inputs))
+# (x, gradient of y) -> gradient of the weight
+CONV_WEIGHT_GRAD = Primitive("conv_weight_grad", _weight, flops=lambda node: _flops(node.inputs[1], node.output))

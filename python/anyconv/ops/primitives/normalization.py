@@ -1,0 +1,83 @@
+"""Normalisation and softmax. Each has a gradient of its own, and then expands to reductions and element-wise work."""
+
+from __future__ import annotations
+
+import math
+
+from ...graph import Edge, Node, Primitive, Spec
+from .reduction import MAX, SUM
+from .scalar import EXP, LOG, SQRT
+from .views import sum_to
+
+Axes = tuple[int, ...]
+
+
+def _count(x: Edge, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _mean(x: Edge, axes: Axes) -> Edge:
+    return SUM(x, axes=axes) / _count(x, axes)
+
+
+def _statistics(x: Edge, scale: Edge, bias: Edge, *, axes: Axes, epsilon: float) -> list[Spec]:
+    reduced = SUM.infer(x, axes=axes)
+    assert isinstance(reduced, Spec)
+    return [Spec(x.shape), reduced, reduced]
+
+
+def _is_constant_along(scale: Edge, axes: Axes) -> bool:
+    return all(scale.shape[axis] == 1 for axis in axes)
+
+
+# `x - mean` is written out at each use, so that each pass over memory recomputes it and none stores it.
+def _normalize(x: Edge, scale: Edge, bias: Edge, *, axes: Axes, epsilon: float) -> list[Edge]:
+    mean = _mean(x, axes)
+    centred = x - mean  # a second pass: E[x²] - E[x]² cancels to nothing in float32
+    variance = _mean(centred * centred, axes)
+    inverse = 1 / SQRT(variance + epsilon)
+    if _is_constant_along(scale, axes):
+        factor = inverse * scale
+        return [(x - mean) * factor + bias, mean, variance]
+    return [(x - mean) * inverse * scale + bias, mean, variance]
+
+
+def _normalize_gradient(node: Node, grad: Edge, *unused: Edge | None) -> list[Edge]:
+    (x, scale, bias), (_, mean, variance), axes = node.inputs, node.outputs, node.attrs["axes"]
+    inverse = 1 / SQRT(variance + node.attrs["epsilon"])
+    if _is_constant_along(scale, axes):  # as in BatchNorm: the same two sums serve all three gradients
+        total = SUM(grad, axes=axes)
+        along = SUM(grad * (x - mean), axes=axes) * inverse
+        offset, slope, factor = total / _count(x, axes), along * inverse / _count(x, axes), scale * inverse
+        return [(grad - offset - (x - mean) * slope) * factor, sum_to(along, scale.shape), sum_to(total, bias.shape)]
+    parameter_grads = [sum_to(grad * (x - mean) * inverse, scale.shape), sum_to(grad, bias.shape)]
+    offset = _mean(grad * scale, axes)
+    slope = _mean(grad * scale * (x - mean), axes) * inverse * inverse
+    return [(grad * scale - offset - (x - mean) * slope) * inverse, *parameter_grads]
+
+
+def _log_softmax(x: Edge, *, axes: Axes) -> Edge:
+    largest = MAX(x, axes=axes)
+    log_total = LOG(SUM(EXP(x - largest), axes=axes))
+    return x - largest - log_total
+
+
+def _softmax(x: Edge, *, axes: Axes) -> Edge:
+    powers = EXP(x - MAX(x, axes=axes))
+    return powers / SUM(powers, axes=axes)
+
+
+# (x, scale, bias) -> (y, mean, biased variance), over `axes`. Scale and bias have x's rank. Only y carries a gradient.
+NORMALIZE = Primitive("normalize", _statistics, _normalize_gradient, expand=_normalize)
+SOFTMAX = Primitive(
+    "softmax",
+    lambda x, *, axes: Spec(x.shape),
+    lambda node, grad: [(grad - SUM(grad * node.output, **node.attrs)) * node.output],
+    expand=_softmax,
+)
+LOG_SOFTMAX = Primitive(
+    "log_softmax",
+    lambda x, *, axes: Spec(x.shape),
+    lambda node, grad: [grad - SUM(grad, **node.attrs) * EXP(node.output)],
+    expand=_log_softmax,
+)

@@ -1,0 +1,32 @@
+"""Counter-based random numbers, the same on every device and with any number of threads."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...graph import INT, Array, Edge, Primitive, Shape, Spec, current_tape
+
+
+def _splitmix(seed: Array, *, shape: Shape, stream: int) -> Array:
+    """Element i, in C order, is the top 24 bits of SplitMix64's output number `stream * 2**40 + i`."""
+    counter = np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(stream << 40)
+    bits = seed.astype(np.uint64) + counter * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    result: Array = (bits >> np.uint64(40)).astype(np.float32) * np.float32(2**-24)
+    return result.reshape(shape)
+
+
+# (seed: int64 of shape (1,)) -> float32 in [0, 1), with the attributes `shape` and `stream`
+UNIFORM = Primitive("uniform", lambda seed, *, shape, stream: Spec(shape), evaluate=_splitmix)
+
+
+def uniform(shape: Shape) -> Edge:
+    """Numbers that are new in each run, and independent of the trace's other random nodes."""
+    tape = current_tape()
+    if tape.seed is None:
+        tape.seed = Edge((1,), INT)
+    tape.streams += 1
+    return UNIFORM(tape.seed, shape=shape, stream=tape.streams)

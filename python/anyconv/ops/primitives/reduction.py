@@ -1,0 +1,30 @@
+"""Reductions over ascending `axes`, which stay in the result with size 1."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...graph import OPERATORS, Edge, Node, Primitive, Spec
+
+
+def _reduced(x: Edge, *, axes: tuple[int, ...]) -> Spec:
+    return Spec(tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)), x.dtype)
+
+
+def _sum_gradient(node: Node, grad: Edge) -> list[Edge]:
+    return [OPERATORS["Expand"](grad, node.inputs[0].shape)]
+
+
+def _max_gradient(node: Node, grad: Edge) -> list[Edge]:
+    """Ties share the gradient evenly, as in torch.amax."""
+    winners = (node.inputs[0] >= node.output) * 1.0
+    return [winners * (grad / SUM(winners, **node.attrs))]
+
+
+SUM = Primitive("sum", _reduced, _sum_gradient, lambda x, *, axes: x.sum(axes, keepdims=True))
+MAX = Primitive(
+    "max",
+    _reduced,
+    _max_gradient,
+    lambda x, *, axes: x.max(axes, keepdims=True, initial=-np.inf if x.dtype.kind == "f" else np.iinfo(np.int64).min),
+)

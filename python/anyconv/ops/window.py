@@ -1,0 +1,113 @@
+"""Window geometry, computed here for every layer, operator and backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..graph import shape_error
+
+Pair = tuple[int, int]
+Sizes = Sequence[int]
+
+MAX_EXTENT = 2**24  # of a kernel, stride, dilation or pad, and of the span of a dilated kernel
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window that slides over an image. Every field is (height, width).
+
+    Output position o, tap k reads input position `o * stride - pad_begin + k * dilation`. That may lie outside the
+    input, and with `ceil_mode` past `pad_end` too. Only average pooling needs `pad_end`, to count its divisor.
+    """
+
+    input: Pair
+    output: Pair
+    kernel: Pair
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    pad_begin: Pair = (0, 0)
+    pad_end: Pair = (0, 0)
+
+    @property
+    def taps(self) -> int:
+        return self.kernel[0] * self.kernel[1]
+
+
+def slide(
+    size: Sizes,
+    kernel: Sizes,
+    strides: Sizes = (1, 1),
+    dilations: Sizes = (1, 1),
+    pads: Sizes = (0, 0, 0, 0),
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+) -> Window:
+    """The geometry that ONNX's attributes describe; `pads` is (top, left, bottom, right)."""
+    axes = []
+    for i, span in enumerate(_spans(kernel, strides, dilations, pads, auto_pad)):
+        length, stride = int(size[i]), int(strides[i])
+        begin, end = (int(pads[i]), int(pads[i + 2])) if auto_pad == "NOTSET" else (0, 0)
+        if auto_pad.startswith("SAME"):
+            begin, end = _split(max(0, (-(-length // stride) - 1) * stride + span - length), auto_pad)
+        room = length + begin + end - span
+        count = (-(-room // stride) if ceil_mode and auto_pad == "NOTSET" else room // stride) + 1
+        if ceil_mode and (count - 1) * stride >= length + begin:  # no window starts in the end padding
+            count -= 1
+        if count < 1 or length < 1:
+            raise shape_error(
+                f"got a {size[0]}x{size[1]} image, too small for a {kernel[0]}x{kernel[1]} window with dilation "
+                f"{tuple(dilations)} and padding {tuple(pads)}."
+            )
+        axes.append((length, count, int(kernel[i]), stride, int(dilations[i]), begin, end))
+    return Window(*zip(axes[0], axes[1], strict=True))
+
+
+def slide_back(
+    size: Sizes,
+    kernel: Sizes,
+    strides: Sizes,
+    dilations: Sizes,
+    pads: Sizes,
+    auto_pad: str,
+    output_padding: Sizes,
+    output_size: Sizes | None,
+) -> Window:
+    """For a transposed convolution over `size`: the window of the convolution that goes from its output to its input."""
+    axes = []
+    for i, span in enumerate(_spans(kernel, strides, dilations, pads, auto_pad)):
+        count, stride = int(size[i]), int(strides[i])
+        if not 0 <= output_padding[i] < max(stride, dilations[i]):
+            raise shape_error(f"needs an output padding below its stride or dilation, got {tuple(output_padding)}.")
+        full = (count - 1) * stride + span + int(output_padding[i])
+        begin, end = (int(pads[i]), int(pads[i + 2])) if auto_pad == "NOTSET" else (0, 0)
+        length = full - begin - end
+        if output_size or auto_pad.startswith("SAME"):
+            length = int(output_size[i]) if output_size else count * stride
+            begin, end = _split(max(0, full - length), auto_pad)
+        if count < 1 or length < 1:
+            raise shape_error(f"got a {size[0]}x{size[1]} image, of which a padding of {tuple(pads)} leaves nothing.")
+        axes.append((length, count, int(kernel[i]), stride, int(dilations[i]), begin, end))
+    return Window(*zip(axes[0], axes[1], strict=True))
+
+
+def _split(total: int, auto_pad: str) -> Pair:
+    begin = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return begin, total - begin
+
+
+def _spans(kernel: Sizes, strides: Sizes, dilations: Sizes, pads: Sizes, auto_pad: str) -> list[int]:
+    """The dilated kernel's extent along each axis, once the attributes are known to be sound."""
+    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise shape_error(f'has an unknown auto_pad, "{auto_pad}".')
+    spans = [(int(taps) - 1) * int(dilation) + 1 for taps, dilation in zip(kernel, dilations, strict=True)]
+    for name, values, least in (
+        ("kernel size", kernel, 1),
+        ("stride", strides, 1),
+        ("dilation", dilations, 1),
+        ("dilated kernel size", spans, 1),
+        ("padding", pads, 0),
+    ):
+        if not all(least <= value <= MAX_EXTENT for value in values):
+            raise shape_error(f"needs a {name} from {least} to {MAX_EXTENT}, got {tuple(values)}.")
+    return spans

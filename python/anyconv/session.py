@@ -1,0 +1,192 @@
+"""Session: a model, the devices that it runs on, and its plans."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .backends import BackendType, Settings
+from .backends.host import HOST_TARGET
+from .compiler import Placement, Profile, Row, Table, tuner
+from .errors import DeviceError, UnsupportedError
+from .files import PathLike
+from .graph import Array
+from .hardware import Device, resolve
+from .layers.layer import Layer, require_layer
+from .onnx import load
+from .ops.functional.arguments import choice, integer
+from .randomness import checked_seed, fresh_seed
+from .training.batches import batches
+from .training.checkpoint import History
+from .training.evaluation import evaluate
+from .training.loop import Callback, Fit
+from .training.objective import Loss
+from .training.optimizer import Optimizer
+from .training.runner import Runner, require_optimizer
+
+
+class Session:
+    """Runs and trains a model: a Layer, or an ONNX file as a path, as bytes or as a ModelProto.
+
+    `devices` is a Device, a name such as "cpu" or "gpu", or a list of them in order of preference. Work that they all
+    decline goes to the CPU. `backend` gets every convolution that it accepts. `precision` may be "tf32" or "fp16" to
+    allow less than "fp32" where a device gains from it. `threads` caps the threads of one call.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        devices: Device | str | Sequence[Device | str] = "cpu",
+        *,
+        backend: BackendType | str | None = None,
+        precision: str = "fp32",
+        threads: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        settings = Settings(
+            None if threads is None else integer(threads, "threads", who="Session"),
+            choice(precision, "precision", ("fp32", "tf32", "fp16"), "Session"),
+        )
+        placement = Placement((), settings, None if backend is None else BackendType(backend))
+        layer = require_layer(model, "The model") if callable(model) else load(model)
+        self._name = layer.layer_type if name is None else name
+        self._place(layer, resolve(devices), placement)
+
+    def _place(self, model: Layer, devices: Sequence[Device], placement: Placement) -> None:
+        targets = tuple(dict.fromkeys([*(device._target for device in devices), HOST_TARGET]))
+        if placement.backend and not any(placement.backend in target.backends for target in targets):
+            raise DeviceError(
+                f'The backend {placement.backend} needs an OpenCL device: pass devices="gpu" or "opencl".'
+            )
+        for target in targets:
+            placement.engine(target)  # a device that cannot work says so now
+        self._devices, self._runner = tuple(devices), Runner(model, replace(placement, targets=targets))
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self._devices
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self._runner.structure.signature.names()
+
+    @property
+    def input_shapes(self) -> tuple[tuple[int | str | None, ...] | None, ...]:
+        """As a file declares them, with a name or None for a dynamic axis. None for each input of a traced model."""
+        shapes = {port.name: port.shape for port in self._runner.structure.signature.ports}
+        return tuple(shapes.get(name) for name in self.input_names)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """A traced model's are `output`, or `output_0`, `output_1`, ... once a call has shown that there are several."""
+        ports, count = self._runner.structure.output_ports, self._runner.output_count or 1
+        if ports is not None:
+            return tuple(port.name for port in ports)
+        return ("output",) if count == 1 else tuple(f"output_{index}" for index in range(count))
+
+    def register_device(self, device: Device | str) -> None:
+        """Adds a device at the end of the order of preference."""
+        self._place(self._runner.model, resolve([*self._devices, device]), self._runner.placement)
+
+    def run(self, *arrays: Any) -> Any:
+        """Takes inputs by position, or one dict by name. Returns one array, or a tuple in the order of `output_names`.
+
+        The arrays belong to the caller. Any number of threads may call this at once.
+        """
+        runner = self._runner
+        outputs = runner.executor.run(*runner.inference(arrays))[0]
+        for index, port in enumerate(runner.structure.output_ports or ()):
+            if port.dtype is not None:
+                outputs[index] = outputs[index].astype(port.dtype, copy=False)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def explain(self, *arrays: Any) -> Table[Row]:
+        """The steps that `run` takes for these inputs: where each runs, what it fuses, and who declined it."""
+        return Table(Row, self._runner.inference(arrays)[0].rows)
+
+    def profile(self, *arrays: Any) -> Profile:
+        """The rows of `explain`, each with its median time in `seconds` and its `flops`."""
+        return self._runner.executor.profile(*self._runner.inference(arrays))
+
+    def tune_kernels(self, *arrays: Any, effort: int = 2, seconds: float | None = None) -> None:
+        """Times the candidates for every node at these shapes, and stores the winners in the user's cache.
+
+        `effort` is 1, 2 or 3: higher tries more candidates for longer. After `seconds` it keeps what it has and stops.
+        """
+        runner = self._runner
+        trace = runner.trace(runner.structure.signature.match(arrays)[1], training=False)
+        tuner.tune(trace.computation(), runner.placement, effort, seconds)
+
+    def gradients(
+        self, x: Any, y: Any = None, *, loss: Loss, wrt: Sequence[str] | None = None, training: bool = True
+    ) -> tuple[float, dict[str, Array]]:
+        """The loss, and its gradients by name. It changes no parameter and no running statistic.
+
+        `wrt` names parameters, inputs or a loaded model's tensors; by default, every parameter that is not frozen.
+        """
+        return self._runner.gradients(x, y, loss, wrt, training)
+
+    def train_step(self, x: Any, y: Any, *, loss: Loss, optimizer: Optimizer) -> float:
+        """Makes one update, and returns the loss from before it."""
+        return self._runner.step(x, y, loss, optimizer)
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        loss: Loss,
+        optimizer: Optimizer,
+        epochs: int = 1,
+        batch_size: int = 64,
+        shuffle: bool = True,
+        validation: Any = None,
+        callbacks: Sequence[Callback] = (),
+        checkpoint: PathLike | None = None,
+        seed: int | None = None,
+        progress: bool | None = None,
+        comm: Any = None,
+    ) -> History:
+        """Trains on arrays, or with no `y` on an iterable of (x, y) batches.
+
+        Returns `loss` for each epoch, and with `validation` also `val_loss` and, for class labels, `val_accuracy`.
+        Each callback gets that history after every epoch, and stops the run by returning True. `checkpoint` is written
+        after every epoch and resumed from if it exists; `epochs` counts the resumed ones too.
+        """
+        if comm is not None:
+            raise UnsupportedError("Training over MPI is not supported; leave `comm` as None.")
+        held_out = validation if isinstance(validation, tuple) and len(validation) == 2 else (validation, None)
+        names = self.input_names
+        return Fit(
+            runner=self._runner,
+            data=batches(x, y, batch_size, "the training data", names),
+            loss=loss,
+            optimizer=require_optimizer(optimizer),
+            epochs=integer(epochs, "epochs", 0, "fit"),
+            shuffle=shuffle,
+            validation=None
+            if validation is None
+            else batches(held_out[0], held_out[1], batch_size, "the validation data", names),
+            callbacks=[callbacks] if callable(callbacks) else list(callbacks),
+            checkpoint=checkpoint,
+            show_bar=progress,
+        ).run(fresh_seed() if seed is None else checked_seed(seed))
+
+    def evaluate(self, x: Any, y: Any = None, *, loss: Loss | None = None, batch_size: int = 256) -> dict[str, Any]:
+        """The mean `loss` (None if none is given) and, for class labels, `accuracy` and `confusion[true, predicted]`."""
+        return evaluate(self._runner, batches(x, y, batch_size, "the evaluation data", self.input_names), loss)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process gets the model and the settings, and makes its own plans."""
+        placement = self._runner.placement
+        options = {"backend": placement.backend, "name": self._name, **vars(placement.settings)}
+        return partial(Session, **options), (self._runner.model, self._devices)
+
+    def __repr__(self) -> str:
+        return f"Session({self._name!r}, devices={list(self._devices)})"

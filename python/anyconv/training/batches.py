@@ -1,0 +1,97 @@
+"""The forms in which `fit` and `evaluate` take data, as one stream of (x, y) batches."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+
+from ..errors import ShapeError
+from ..graph import Array
+from ..graph.arrays import numbers
+from ..ops.functional.arguments import integer
+from .runner import several
+
+Batch = tuple[tuple[Array, ...], tuple[Array, ...]]
+
+
+class Batches(ABC):
+    count: int | None  # batches in an epoch, if that is known
+
+    @abstractmethod
+    def epoch(self, shuffler: np.random.Generator | None) -> Iterator[Batch]: ...
+
+
+def _arrays(data: Any, what: str) -> tuple[Array, ...]:
+    return tuple(numbers(array, what) for array in several(data))
+
+
+def sample_count(arrays: tuple[Array, ...], what: str) -> int:
+    if not arrays or any(not array.shape or len(array) != len(arrays[0]) for array in arrays):
+        shapes = ", ".join(str(array.shape) for array in arrays)
+        raise ShapeError(f"In {what}, x and y must have the same number of samples on their first axis; got {shapes}.")
+    if not len(arrays[0]):
+        raise ShapeError(f"There are no samples in {what}.")
+    return len(arrays[0])
+
+
+class _Arrays(Batches):
+    def __init__(self, x: Any, y: Any, batch_size: int, what: str) -> None:
+        self._x, self._y, self._size = _arrays(x, f"x in {what}"), _arrays(y, f"y in {what}"), batch_size
+        self._samples = sample_count(self._x + self._y, what)
+        self.count = -(-self._samples // batch_size)
+
+    def epoch(self, shuffler: np.random.Generator | None) -> Iterator[Batch]:
+        order = shuffler.permutation(self._samples) if shuffler else None
+        for start in range(0, self._samples, self._size):
+            chosen = slice(start, start + self._size) if order is None else order[start : start + self._size]
+            yield tuple(array[chosen] for array in self._x), tuple(array[chosen] for array in self._y)
+
+
+class _Stream(Batches):
+    """Batches that the caller makes, and shuffles or not."""
+
+    def __init__(self, source: Iterable[Any], what: str) -> None:
+        self._source, self._what, self._epochs = source, what, 0
+        try:
+            self.count = len(source) if isinstance(source, Sized) else None
+        except TypeError:  # a DataLoader over a stream
+            self.count = None
+
+    def epoch(self, shuffler: np.random.Generator | None) -> Iterator[Batch]:
+        is_empty = True
+        for batch in self._source:
+            if not isinstance(batch, (tuple, list)) or len(batch) != 2:
+                raise ShapeError(f"With no y, {self._what} must yield (x, y) batches; got {type(batch).__name__}.")
+            x, y = (tuple(part) if _is_list_of_arrays(part) else part for part in batch)
+            is_empty = False
+            yield _arrays(x, f"x in {self._what}"), _arrays(y, f"y in {self._what}")
+        if is_empty and self._epochs:
+            raise ShapeError(
+                f"There are no batches left in {self._what} after {self._epochs} epoch(s). A generator can be read only "
+                "once: pass a list, a DataLoader, or another object that starts again each time it is iterated."
+            )
+        if is_empty:
+            raise ShapeError(f"There are no batches in {self._what}.")
+        self._epochs += 1
+
+
+def _is_list_of_arrays(part: object) -> bool:
+    """A DataLoader turns a tuple of arrays into a list."""
+    return isinstance(part, list) and all(getattr(item, "ndim", 0) for item in part)
+
+
+def batches(x: Any, y: Any, batch_size: int, what: str, input_names: Iterable[str]) -> Batches:
+    batch_size = integer(batch_size, "batch_size", who="The session")
+    if isinstance(x, Mapping):
+        names = list(input_names)
+        if set(x) != set(names):
+            raise ShapeError(f"The model takes the inputs {names}, but {what} has {list(x)}.")
+        x = tuple(x[name] for name in names)
+    if y is not None:
+        return _Arrays(x, y, batch_size, what)
+    if hasattr(x, "__array__") or not isinstance(x, Iterable):
+        raise ShapeError(f"There are no targets for {what}. Pass y too, or an iterable of (x, y) batches as x.")
+    return _Stream(x, what)

@@ -1,0 +1,95 @@
+"""Checkpoints: a safetensors file with the weights and the optimizer's state, and the rest as JSON in its metadata.
+
+Tensors are named `model/<name>` and `optimizer/<slot>/<parameter name>`.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+
+from ..errors import Error, ModelError
+from ..files import PathLike
+from ..graph import assign, value_for
+from ..layers import weights
+from ..layers.layer import Layer
+from .optimizer import Optimizer
+
+FORMAT_VERSION = 1
+_KEY = "anyconv_checkpoint"
+
+History = dict[str, list[float]]
+
+
+@dataclass
+class Progress:
+    """How far a run has come. Each epoch's randomness follows from the seed and the epoch's number alone."""
+
+    seed: int
+    history: History = field(default_factory=lambda: {"loss": []})
+
+    @property
+    def epochs(self) -> int:
+        return len(self.history["loss"])
+
+
+def save(path: PathLike, model: Layer, optimizer: Optimizer, progress: Progress) -> None:
+    arrays = {f"model/{name}": array for name, array in model.state_dict().items()}
+    counts = {}
+    for name, parameter in model._parameters().items():
+        counts[name] = optimizer._counts.get(parameter, 0)
+        arrays |= {
+            f"optimizer/{slot}/{name}": state.data for slot, state in optimizer._slots.get(parameter, {}).items()
+        }
+    facts = {
+        "version": FORMAT_VERSION,
+        "optimizer": type(optimizer).__name__,
+        "step": optimizer._step,
+        "counts": counts,
+        **vars(progress),
+    }
+    weights.write_safetensors(path, arrays, {_KEY: json.dumps(facts)})
+
+
+def load(path: PathLike, model: Layer, optimizer: Optimizer) -> Progress:
+    """Restores the model and the optimizer, or after an error leaves them as they were."""
+    import safetensors
+
+    arrays = weights.read_safetensors(path)
+    with safetensors.safe_open(path, "np") as file:
+        text = (file.metadata() or {}).get(_KEY)
+    if text is None:
+        raise ModelError(f'"{path}" holds weights but is not a checkpoint. Give the checkpoint another path.')
+    states, parameters = model._states(), model._parameters()
+    try:
+        facts = json.loads(text)
+        if facts["version"] > FORMAT_VERSION:
+            raise ModelError(f"it has format version {facts['version']}, which needs a newer anyconv.")
+        if facts["optimizer"] != type(optimizer).__name__:
+            raise ModelError(f"it was written with {facts['optimizer']}, not {type(optimizer).__name__}.")
+        stored = {key.removeprefix("model/"): array for key, array in arrays.items() if key.startswith("model/")}
+        if stored.keys() != states.keys():
+            raise ModelError(
+                f"it is from another model, which differs in {weights.some(sorted(stored.keys() ^ states.keys()))}."
+            )
+        values = {
+            states[name]: value_for(states[name], array, f'it is from another model: "{name}"')
+            for name, array in stored.items()
+        }
+        slots = {
+            (parameters[name], slot): value_for(parameters[name], arrays[key], f'"{key}"')
+            for key in arrays
+            if not key.startswith("model/")
+            for _, slot, name in [key.split("/", 2)]
+        }
+        step, counts = int(facts["step"]), {parameters[name]: int(count) for name, count in facts["counts"].items()}
+        history = {name: [float(value) for value in series] for name, series in facts["history"].items()}
+        progress = Progress(abs(int(facts["seed"])), {"loss": history["loss"], **history})
+    except Error as error:
+        raise ModelError(f'Cannot resume from "{path}": {error}') from None
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+        raise ModelError(f'Cannot resume from "{path}": it is damaged ({error!r}).') from None
+    assign(values | {optimizer._slot(*owner): value for owner, value in slots.items()})
+    optimizer._step = step
+    optimizer._counts.update(counts)
+    return progress

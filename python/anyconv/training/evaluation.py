@@ -1,0 +1,57 @@
+"""Loss, accuracy and the confusion matrix over a data set."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import ShapeError
+from ..graph import Array
+from .batches import Batches, sample_count
+from .objective import Loss
+from .runner import Runner
+
+DEFAULT_IGNORE_INDEX = -100
+
+
+def check_labels(labels: Array, classes: int, ignored: int, who: str) -> None:
+    if labels.min() < 0 or labels.max() >= classes:
+        wrong = labels[((labels < 0) | (labels >= classes)) & (labels.astype(np.int64) != ignored)]
+        if wrong.size:
+            raise ShapeError(
+                f"{who} got the label {wrong.flat[0]}, but with {classes} classes labels run from 0 to {classes - 1}."
+            )
+
+
+def _are_class_labels(scores: Array, labels: Array) -> bool:
+    is_classifier = scores.ndim > 1 and scores.shape[1] > 1
+    return is_classifier and labels.dtype.kind in "iu" and labels.shape == (scores.shape[0], *scores.shape[2:])
+
+
+def evaluate(runner: Runner, data: Batches, loss: Loss | None) -> dict[str, Any]:
+    """Each batch's loss counts in proportion to its size. Rows of the confusion matrix are the true classes."""
+    total, samples = 0.0, 0
+    confusion: Array | None = None
+    for x, y in data.epoch(None):
+        count = sample_count(x + y, "a batch")
+        if loss is None:
+            value, outputs = 0.0, runner.executor.run(*runner.inference(x))[0]
+        else:
+            value, outputs = runner.evaluate(x, y, loss)
+        total, samples = total + value * count, samples + count
+        if y and _are_class_labels(outputs[0], y[0]):
+            classes, ignored = outputs[0].shape[1], getattr(loss, "ignore_index", DEFAULT_IGNORE_INDEX)
+            labels = y[0].astype(np.int64)
+            check_labels(labels, classes, ignored, "evaluate")
+            confusion = np.zeros((classes, classes), np.int64) if confusion is None else confusion
+            np.add.at(confusion, (labels[labels != ignored], outputs[0].argmax(1)[labels != ignored]), 1)
+        elif loss is None:
+            raise ShapeError(
+                f"There is nothing to evaluate: no loss is given, and the targets are not integer class labels for an "
+                f"output of shape {outputs[0].shape}."
+            )
+    result: dict[str, Any] = {"loss": None if loss is None else total / samples}
+    if confusion is not None:
+        result |= {"accuracy": float(confusion.trace() / max(1, confusion.sum())), "confusion": confusion}
+    return result

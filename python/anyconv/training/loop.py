@@ -1,0 +1,81 @@
+"""The loop of `Session.fit`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import ModelError
+from ..files import PathLike
+from . import checkpoint as checkpoints
+from .batches import Batches, sample_count
+from .checkpoint import History, Progress
+from .evaluation import evaluate
+from .objective import Loss
+from .optimizer import Optimizer
+from .runner import Runner
+
+Callback = Callable[[History], object]
+
+
+@dataclass(frozen=True)
+class Fit:
+    runner: Runner
+    data: Batches
+    loss: Loss
+    optimizer: Optimizer
+    epochs: int
+    shuffle: bool
+    validation: Batches | None
+    callbacks: Sequence[Callback]
+    checkpoint: PathLike | None
+    show_bar: bool | None
+
+    def run(self, seed: int) -> History:
+        model, path, progress = self.runner.model, self.checkpoint, Progress(seed)
+        if path is not None and Path(path).exists():
+            progress = checkpoints.load(path, model, self.optimizer)
+        elif path is not None:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)  # now, and not after an epoch's work
+        while progress.epochs < self.epochs:
+            measured = self._epoch(progress)
+            for name, value in measured.items():  # a series that began after a resume is padded to one value an epoch
+                series = progress.history.setdefault(name, [])
+                series += [math.nan] * (progress.epochs - len(series) - (name != "loss")) + [value]
+            if path is not None:
+                checkpoints.save(path, model, self.optimizer, progress)
+            verdicts = [callback(progress.history) for callback in self.callbacks]
+            if any(isinstance(verdict, (bool, np.bool_)) and verdict for verdict in verdicts):
+                break
+        return progress.history
+
+    def _epoch(self, progress: Progress) -> dict[str, float]:
+        from tqdm import tqdm
+
+        number = progress.epochs + 1
+        random = np.random.default_rng([progress.seed, number])
+        hidden = None if self.show_bar is None else not self.show_bar
+        with tqdm(total=self.data.count, desc=f"epoch {number}/{self.epochs}", unit="batch", disable=hidden) as bar:
+            total, samples = 0.0, 0
+            for x, y in self.data.epoch(random if self.shuffle else None):
+                count = sample_count(x + y, "a batch")
+                value = self.runner.step(x, y, self.loss, self.optimizer, random=random, only_if_finite=True)
+                if not math.isfinite(value):
+                    raise ModelError(
+                        f"The loss became {value} in epoch {number}, after {samples:,} samples, and that step was not "
+                        "applied. Check the data for NaN and infinity, or lower the learning rate."
+                    )
+                total, samples = total + value * count, samples + count
+                if not bar.disable:
+                    bar.set_postfix(loss=f"{total / samples:.4f}", refresh=False)
+                    bar.update()
+            measured = {"loss": total / samples}
+            if self.validation is not None:
+                found = evaluate(self.runner, self.validation, self.loss)
+                measured |= {f"val_{name}": found[name] for name in ("loss", "accuracy") if name in found}
+            bar.set_postfix({name: f"{value:.4f}" for name, value in measured.items()}, refresh=False)
+        return measured

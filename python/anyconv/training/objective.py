@@ -1,0 +1,141 @@
+"""A model with its loss, planned for one of three uses: its value, its gradients, or an optimizer's step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..compiler import Computation, Executor, Placement, Plan, backpropagate, make_plan, simplify
+from ..compiler.autodiff import zeros_like
+from ..errors import ModelError, ShapeError
+from ..graph import FLOAT, Array, Edge, Graph, Node, Origin, Parameter, Spec, State, Tape, Value, as_edge, is_trainable
+from ..layers.layer import Layer
+from ..layers.tracing import Trace, input_edge, seed_arrays
+from ..layers.weights import some
+from .optimizer import Optimizer
+
+Loss = Callable[[Any, Any], Edge]
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """The plan's inputs are the model's, the targets, a seed if there is randomness, and an optimizer's coefficients.
+
+    Its outputs are the loss, the results, and whatever the loss wants checked that is not an input.
+    """
+
+    plan: Plan
+    tape: Tape
+    checks: Sequence[tuple[bool, int, Callable[[Array], None]]]  # on an input?, which one, and the check
+    result_count: int
+    names: Sequence[str] = ()  # of the results, if they are gradients
+    trained: Sequence[Parameter] = ()
+    lr_scales: Array = field(default_factory=lambda: np.ones(0))
+
+    def run(
+        self,
+        executor: Executor,
+        arrays: Sequence[Array],
+        *coefficients: Array,
+        random: np.random.Generator | None = None,
+    ) -> tuple[float, list[Array], dict[State, Value]]:
+        for on_input, index, check in self.checks:
+            if on_input:
+                check(arrays[index])
+        outputs, values = executor.run(self.plan, [*arrays, *seed_arrays(self.tape, random), *coefficients])
+        for on_input, index, check in self.checks:
+            if not on_input:
+                check(outputs[index])
+        return float(outputs[0].flat[0]), outputs[1 : 1 + self.result_count], values
+
+
+class Draft:
+    """A trace, continued with the loss. Each `for_...` method finishes it in one way."""
+
+    def __init__(self, trace: Trace, targets: Sequence[Spec], loss: Loss, placement: Placement) -> None:
+        if not callable(loss) or isinstance(loss, type):
+            raise ModelError(f"The loss must be a function of (output, target), such as ac.losses.MSE(); got {loss!r}.")
+        self._trace, self._placement = trace, placement
+        self._targets = tuple(input_edge(*spec) for spec in targets)
+        self._tape = trace.tape.fork()
+        name = getattr(loss, "__name__", type(loss).__name__)
+        with self._tape.active(), self._tape.within(Origin("loss", name)):
+            self._loss = loss(_packed(trace.outputs), _packed(self._targets))
+        if not isinstance(self._loss, Edge) or math.prod(self._loss.shape) != 1 or self._loss.dtype != FLOAT:
+            raise ShapeError(f"The loss {name} must return a float32 Edge with one element, got {self._loss!r}.")
+
+    def for_evaluation(self) -> Objective:
+        """The results are the model's outputs."""
+        self._simplify(self._trace.outputs)
+        return self._finish(self._trace.outputs, {})
+
+    def for_gradients(self, model: Layer, input_names: Sequence[str], wrt: Sequence[str] | None) -> Objective:
+        parameters = model._parameters()
+        known = {**self._tape.named, **dict(zip(input_names, self._trace.inputs, strict=True)), **parameters}
+        names = [name for name, each in parameters.items() if is_trainable(each)] if wrt is None else list(wrt)
+        for name in names:
+            if name not in known or known[name].dtype != FLOAT:
+                raise ModelError(
+                    f'"{name}" is not a float parameter, input or tensor of {model.layer_type}. '
+                    f"Its inputs are {some(input_names)}, and its parameters {some(parameters)}."
+                )
+        edges = [known[name] for name in names]
+        grads = self._differentiate(edges)
+        return self._finish([grads[edge] if edge in grads else zeros_like(edge) for edge in edges], {}, names=names)
+
+    def for_step(self, model: Layer, optimizer: Optimizer) -> Objective:
+        parameters = model._parameters()
+        scales = optimizer._scales(parameters)
+        candidates = [parameter for parameter, scale in scales.items() if scale and is_trainable(parameter)]
+        found = self._differentiate(candidates)
+        grads = {parameter: found[parameter] for parameter in candidates if parameter in found}
+        if not grads:
+            raise ModelError(
+                f"{model.layer_type} has nothing to train: no parameter that is not frozen affects the loss."
+            )
+        tape, first_update = self._tape, len(self._tape.nodes)
+        with tape.active():
+            table = optimizer._record(grads, {parameter: name for name, parameter in parameters.items()})
+        tape.nodes = _as_early_as_possible(tape.nodes, first_update)
+        lr_scales = np.array([scales[parameter] for parameter in grads])
+        return self._finish([], tape.updates, table, trained=list(grads), lr_scales=lr_scales)
+
+    def _simplify(self, kept: Sequence[Edge]) -> Graph:
+        tape = self._tape
+        graph = simplify(Graph(tape.nodes, [self._loss, *kept, *tape.updates.values(), *(e for e, _ in tape.checks)]))
+        tape.nodes = list(graph.nodes)
+        return graph
+
+    def _differentiate(self, wrt: Sequence[Edge]) -> dict[Edge, Edge]:
+        graph = self._simplify(wrt)
+        with self._tape.active():
+            return backpropagate(graph, {self._loss: as_edge(np.ones(self._loss.shape))}, wrt)
+
+    def _finish(self, results: Sequence[Edge], updates: Mapping[State, Edge], *more: Edge, **facts: Any) -> Objective:
+        tape = self._tape
+        inputs = [*self._trace.inputs, *self._targets, *([] if tape.seed is None else [tape.seed]), *more]
+        outputs, checks = [self._loss, *results], []
+        for edge, check in tape.checks:
+            if edge not in inputs:
+                outputs.append(edge)
+            checks.append((edge in inputs, (inputs if edge in inputs else outputs).index(edge), check))
+        plan = make_plan(Computation(tape.nodes, inputs, outputs, updates), self._placement)
+        return Objective(plan, tape, checks, len(results), **facts)
+
+
+def _packed(edges: Sequence[Edge]) -> Any:
+    return edges[0] if len(edges) == 1 else tuple(edges) or None
+
+
+def _as_early_as_possible(nodes: Sequence[Node], first: int) -> list[Node]:
+    """Moves each of `nodes[first:]` to just after its last input, so that a gradient is used while it is in cache."""
+    ready = {edge: index for index, node in enumerate(nodes[:first]) for edge in node.outputs}
+    order = {node: index for index, node in enumerate(nodes[:first])}
+    for node in nodes[first:]:
+        order[node] = max((ready.get(edge, -1) for edge in node.inputs), default=-1)
+        ready.update(dict.fromkeys(node.outputs, order[node]))
+    return sorted(nodes, key=order.__getitem__)

@@ -1,0 +1,96 @@
+"""What all optimizers share: their state, the learning rate, clipping, and how their updates join the graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from .. import ops
+from ..errors import ModelError
+from ..graph import FLOAT, Array, Edge, Origin, Parameter, State, current_tape
+from ..layers.weights import some
+from ..ops.functional.arguments import real
+from ..ops.primitives.views import reshape, take
+
+LearningRate = float | Callable[[int], float]
+
+
+class Optimizer:
+    """An update rule, and its state for each Parameter that it has met, in any session.
+
+    What changes from step to step, such as the learning rate, reaches the plan as an input with one row of
+    coefficients for each parameter. So a schedule causes no replanning.
+    """
+
+    def __init__(self, lr: LearningRate, lr_scale: Mapping[str, float] | None, clip_norm: float | None) -> None:
+        self.lr = lr if callable(lr) else self._number(lr, "lr")
+        self.lr_scale = {glob: self._number(factor, "lr_scale") for glob, factor in (lr_scale or {}).items()}
+        self.clip_norm = None if clip_norm is None else self._number(clip_norm, "clip_norm")
+        self._step = 0
+        self._counts: dict[Parameter, int] = {}  # a parameter that was frozen for a while has had fewer steps
+        self._slots: dict[Parameter, dict[str, State]] = {}
+
+    def _coefficients(self, lr: Array, step: Array) -> Sequence[Array]:
+        """This step's numbers, from each parameter's learning rate and its step count, which starts at 1."""
+        return [lr]
+
+    def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
+        """The parameter's new value. It keeps state through `_slot` and `_keep`."""
+        raise NotImplementedError
+
+    def _slot(self, parameter: Parameter, name: str, initial: float = 0) -> State:
+        slots = self._slots.setdefault(parameter, {})
+        if name not in slots:
+            slots[name] = State(np.broadcast_to(np.float32(initial), parameter.shape))
+        return slots[name]
+
+    @staticmethod
+    def _keep(slot: State, value: Edge) -> Edge:
+        current_tape().updates[slot] = value
+        return value
+
+    def _number(self, value: object, name: str, most: float = math.inf) -> float:
+        return real(value, name, 0, most, type(self).__name__)
+
+    def _settings(self) -> Hashable:
+        """All that a plan has built in, so that changing an attribute takes effect."""
+        public = [value for name, value in vars(self).items() if name[0] != "_" and name not in ("lr", "lr_scale")]
+        return (*public, *self.lr_scale.items())
+
+    def _scales(self, parameters: Mapping[str, Parameter]) -> dict[Parameter, float]:
+        """The factor on each parameter's learning rate; the last glob that matches wins."""
+        scales = dict.fromkeys(parameters.values(), 1.0)
+        for glob, factor in self.lr_scale.items():
+            matched = [parameter for name, parameter in parameters.items() if fnmatchcase(name, glob)]
+            if not matched:
+                raise ModelError(f'No parameter matches "{glob}" of lr_scale. The model has {some(parameters)}.')
+            scales.update(dict.fromkeys(matched, factor))
+        return scales
+
+    def _record(self, grads: Mapping[Parameter, Edge], names: Mapping[Parameter, str]) -> Edge:
+        """Puts the updates on the tape, and returns the input that takes `_rows`."""
+        tape, label = current_tape(), type(self).__name__.lower()
+        width = len(self._coefficients(np.ones(1), np.ones(1)))
+        table = Edge((len(grads), width))
+        if self.clip_norm is not None:
+            with tape.within(Origin(), "clip_norm"):
+                first, *others = [(grad * grad).sum() for grad in grads.values()]
+                factor = ops.minimum(self.clip_norm / (ops.sqrt(sum(others, first)) + 1e-6), 1.0)
+                grads = {parameter: grad * factor for parameter, grad in grads.items()}
+        for row, (parameter, grad) in enumerate(grads.items()):
+            with tape.within(Origin(names[parameter], type(self).__name__), label):
+                cells = [reshape(take(table, (range(row, row + 1), range(i, i + 1))), ()) for i in range(width)]
+                tape.updates[parameter] = self._updated(parameter, grad, cells)
+        return table
+
+    def _rows(self, parameters: Sequence[Parameter], scales: Array) -> Array:
+        lr = self._number(self.lr(self._step) if callable(self.lr) else self.lr, "lr")
+        steps = np.array([self._counts.get(parameter, 0) + 1 for parameter in parameters], float)
+        return np.array(self._coefficients(scales * lr, steps), FLOAT).T
+
+    def _advance(self, parameters: Sequence[Parameter]) -> None:
+        self._step += 1
+        self._counts.update({parameter: self._counts.get(parameter, 0) + 1 for parameter in parameters})

@@ -1,0 +1,153 @@
+"""The plans of one session, and running them on one batch."""
+
+from __future__ import annotations
+
+import math
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..backends import BackendType
+from ..compiler import BoundedCache, Executor, Placement, Plan, make_plan, tunings
+from ..errors import ModelError, ShapeError
+from ..graph import HOST, Array, Spec
+from ..graph.arrays import edge_type, numbers
+from ..layers.layer import Layer
+from ..layers.tracing import Structure, Trace, commit, seed_arrays
+from .objective import Draft, Loss, Objective
+from .optimizer import Optimizer
+
+Planned = TypeVar("Planned")
+
+_PLANS_KEPT = 32
+
+
+def several(data: object) -> Sequence[Any]:
+    """`x` or `y` as a sequence of arrays: a tuple is several, and anything else is one."""
+    return () if data is None else data if isinstance(data, tuple) else (data,)
+
+
+class Runner:
+    def __init__(self, model: Layer, placement: Placement) -> None:
+        self.model, self.placement = model, placement
+        self.executor = Executor()
+        self.output_count: int | None = None
+        self._plans: tuple[Structure | None, int, BoundedCache[Hashable, Any]] = (None, 0, BoundedCache(0))
+        self._training = threading.Lock()
+        self._has_warned = False
+
+    @property
+    def structure(self) -> Structure:
+        return self.model._traces.structure(self.model)
+
+    def trace(self, specs: tuple[Spec, ...], *, training: bool) -> Trace:
+        trace = self.model._traces.get(self.model, specs, training=training)
+        self.output_count = len(trace.outputs)
+        return trace
+
+    def inference(self, arguments: Sequence[Any]) -> tuple[Plan, list[Array]]:
+        """The plan for these arguments, and its inputs."""
+        structure = self.structure
+        arrays, specs = structure.signature.match(arguments)
+
+        def make() -> tuple[Plan, Trace]:
+            trace = self.trace(specs, training=False)
+            return self._checked(make_plan(trace.computation(), self.placement)), trace
+
+        plan, trace = self._cached(structure, specs, make)
+        return plan, arrays + seed_arrays(trace.tape)
+
+    def evaluate(self, x: Any, y: Any, loss: Loss) -> tuple[float, list[Array]]:
+        objective, arrays = self._objective(x, y, loss, False, "evaluation", Draft.for_evaluation)
+        return objective.run(self.executor, arrays)[:2]
+
+    def gradients(
+        self, x: Any, y: Any, loss: Loss, wrt: Sequence[str] | None, training: bool
+    ) -> tuple[float, dict[str, Array]]:
+        names = None if wrt is None else (wrt,) if isinstance(wrt, str) else tuple(wrt)
+        input_names = self.structure.signature.names(len(x) if isinstance(x, Mapping) else len(several(x)))
+        objective, arrays = self._objective(
+            x,
+            y,
+            loss,
+            training,
+            ("gradients", names),
+            lambda draft: draft.for_gradients(self.model, input_names, names),
+        )
+        value, grads, _ = objective.run(self.executor, arrays)
+        return value, dict(zip(objective.names, grads, strict=True))
+
+    def step(
+        self,
+        x: Any,
+        y: Any,
+        loss: Loss,
+        optimizer: Optimizer,
+        *,
+        random: np.random.Generator | None = None,
+        only_if_finite: bool = False,
+    ) -> float:
+        """One update. Until its last line the model is untouched, so an error or Ctrl-C leaves it whole."""
+        objective, arrays = self.step_objective(x, y, loss, optimizer)
+        with self._training:
+            rows = optimizer._rows(objective.trained, objective.lr_scales)
+            value, _, values = objective.run(self.executor, arrays, rows, random=random)
+            if math.isfinite(value) or not only_if_finite:
+                optimizer._advance(objective.trained)
+                commit(values, objective.tape.counters)
+        return value
+
+    def step_objective(self, x: Any, y: Any, loss: Loss, optimizer: Optimizer) -> tuple[Objective, list[Array]]:
+        use = (require_optimizer(optimizer), optimizer._settings())
+        return self._objective(x, y, loss, True, use, lambda draft: draft.for_step(self.model, optimizer))
+
+    def _objective(
+        self, x: Any, y: Any, loss: Loss, training: bool, use: Hashable, finish: Callable[[Draft], Objective]
+    ) -> tuple[Objective, list[Array]]:
+        structure = self.structure
+        arrays, specs = structure.signature.match(several(x))
+        if any(0 in spec.shape for spec in specs):
+            raise ShapeError(f"{self.model.layer_type} has no loss on an empty batch, of shape {specs[0].shape}.")
+        targets = [numbers(target, "A target") for target in several(y)]
+        target_specs = tuple(Spec(target.shape, edge_type(target.dtype)) for target in targets)
+
+        def make() -> tuple[Objective, Loss]:
+            objective = finish(Draft(self.trace(specs, training=training), target_specs, loss, self.placement))
+            self._checked(objective.plan)
+            return objective, loss  # kept alive, since its id may be the key
+
+        key = (specs, target_specs, loss if isinstance(loss, Hashable) else id(loss), training, use)
+        return self._cached(structure, key, make)[0], arrays + targets
+
+    def _cached(self, structure: Structure, key: Hashable, make: Callable[[], Planned]) -> Planned:
+        plans = self._plans
+        if plans[0] is not structure or plans[1] != tunings.revision:
+            plans = self._plans = (structure, tunings.revision, BoundedCache(_PLANS_KEPT))
+        planned: Planned = plans[2].get(key, make)
+        return planned
+
+    def _checked(self, plan: Plan) -> Plan:
+        """Warns, once, if a session that prefers another device has work that only the host would take."""
+        first = self.placement.targets[0]
+        if self._has_warned or self.placement.engine(first).space is HOST:
+            return plan
+        for row in plan.rows:
+            if row.device == HOST.name and (
+                row.backend is None or any(BackendType(n) in first.backends for n in row.refused)
+            ):
+                self._has_warned = True
+                warnings.warn(
+                    f'"{row.layer}" ({row.op}) runs on the CPU, with copies to and from it. See Session.explain for why.',
+                    stacklevel=7,
+                )
+                break
+        return plan
+
+
+def require_optimizer(optimizer: object) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise ModelError(f"The optimizer must be one from ac.optim, such as ac.optim.Adam(); got {optimizer!r}.")
+    return optimizer

@@ -1,0 +1,40 @@
+"""Every place where a model can run on this machine. The end-to-end tests go through them all."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import anyconv as ac
+from anyconv.backends import Target
+from anyconv.backends.cpu import host_engine, instruction_sets
+
+
+def _engine(isa, settings):
+    return host_engine(threads=settings.threads, isa=isa)
+
+
+class HostWith(ac.CPUDevice):
+    """The host, held to one instruction set as ANYCONV_MAX_ISA would hold it."""
+
+    def __init__(self, isa):
+        super().__init__()
+        self._target = Target(partial(_engine, isa), self._target.backends)
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    device: object  # makes the session's `devices`
+    backend: str
+
+    def session(self, model, **options):
+        return ac.Session(model, self.device(), backend=self.backend, **options)
+
+
+PLACES = [
+    Place("tinycnn", ac.TinyCNNDevice, "tinycnn"),
+    *(
+        Place(f"{backend}-{isa}", partial(HostWith, isa), backend)
+        for backend in ("avx", "nnpack")
+        for isa in instruction_sets()
+    ),
+]
