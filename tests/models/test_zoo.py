@@ -66,16 +66,34 @@ def test_output_matches_pytorch(case):
     assert_close(ac.Session(case.model).run(case.x), case.expected(case.x), 1e-4)
 
 
-def test_every_gradient_matches_pytorch(case):
-    labels = np.array([3, 7])
-    loss, gradients = ac.Session(case.model).gradients(case.x, labels, loss=ac.losses.CrossEntropy(), training=False)
-    expected = torch.nn.functional.cross_entropy(case.twin(torch.from_numpy(case.x)), torch.from_numpy(labels))
-    parameters = dict(case.twin.named_parameters())
+@pytest.fixture
+def smooth(case, monkeypatch):
+    """SiLU for ReLU and average for max pooling, on both sides.
+
+    Rounding that flips a single ReLU puts PyTorch's float32 gradients of ResNet-50 3% from its own float64 ones.
+    """
+    for layers, ops in ((ac.layers, ac.ops), (torch.nn, torch.nn.functional)):
+        for activation in (layers.ReLU, layers.ReLU6):
+            monkeypatch.setattr(activation, "forward", lambda _, x, ops=ops: ops.silu(x))
+        monkeypatch.setattr(
+            layers.MaxPool2d,
+            "forward",
+            lambda pool, x, ops=ops: ops.avg_pool2d(x, pool.kernel_size, pool.stride, pool.padding),
+        )
+    case.model.metadata = {}  # assigning an attribute discards the traces
+    yield case
+    case.model.metadata = {}
+
+
+def test_every_gradient_matches_pytorch(smooth):
+    model, twin, x, labels = smooth.model, smooth.twin, smooth.x, np.array([3, 7])
+    loss, gradients = ac.Session(model).gradients(x, labels, loss=ac.losses.CrossEntropy(), training=False)
+    expected = torch.nn.functional.cross_entropy(twin(torch.from_numpy(x)), torch.from_numpy(labels))
+    parameters = dict(twin.named_parameters())
     assert loss == pytest.approx(expected.item(), rel=1e-4)
     assert gradients.keys() == parameters.keys()
     for name, theirs in zip(parameters, torch.autograd.grad(expected, list(parameters.values())), strict=True):
-        # Rounding that flips one ReLU moves a gradient by up to 1e-2; a wrong connection moves it by about 1.
-        assert torch.dist(torch.from_numpy(gradients[name]), theirs) <= 1e-2 * theirs.norm(), name
+        assert torch.dist(torch.from_numpy(gradients[name]), theirs) < 1e-4 * theirs.norm(), name
 
 
 def test_export_with_dynamic_axes_is_right_in_onnx_runtime_at_other_sizes(case, tmp_path):

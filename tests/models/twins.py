@@ -47,13 +47,14 @@ class Residual(nn.Module):
             width = out
         stride = max(stride for _, _, stride in convolutions)
         projection = [nn.Conv2d(channels, width, 1, stride, bias=False), nn.BatchNorm2d(width)]
+        self.relu = nn.ReLU()
         self.downsample = nn.Sequential(*(projection if (stride, width) != (1, channels) else []))
 
     def forward(self, x):
         y = x
         for index in range(1, self.depth + 1):
-            y = getattr(self, f"bn{index}")(getattr(self, f"conv{index}")(y if index == 1 else y.relu()))
-        return (y + self.downsample(x)).relu()
+            y = getattr(self, f"bn{index}")(getattr(self, f"conv{index}")(y if index == 1 else self.relu(y)))
+        return self.relu(y + self.downsample(x))
 
 
 def resnet(depths, block, classes):

@@ -149,3 +149,16 @@ def test_a_loaded_model_pickles(models_dir):
 def test_a_wrong_input_is_told_what_it_looks_like(shape, hint, models_dir):
     with pytest.raises(ac.ShapeError, match=hint):
         ac.Session(models_dir / "face_slim_320.onnx").run(np.zeros(shape))
+
+
+def test_cross_entropy_after_an_old_softmax_says_where_to_cut(models_dir):
+    model, x = ac.load(models_dir / "squeezenet_fp16.onnx"), normal(2, 3, 224, 224)
+    with pytest.warns(UserWarning, match="ends in Softmax") as caught:
+        ac.Session(model).gradients(x, np.zeros((2, 1, 1), int), loss=ac.losses.CrossEntropy())
+    logits = ac.Session(model.cut(outputs=str(caught[0].message).split('"')[1:2])).run(x)
+    assert_close(logits.reshape(2, 1000, 1, 1), ac.Session(model.cut(outputs=["pool10_1"])).run(x))
+
+
+def test_summary_asks_for_the_sizes_that_a_file_leaves_open(models_dir):
+    with pytest.raises(ac.ShapeError, match=r'"x".*Give its shape'):
+        ac.load(models_dir / "ppocr_direction.onnx").summary()

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..compiler import Table
+from ..errors import ShapeError
 from ..graph import Constant, Edge, Graph, Origin, Parameter, Shape, Spec, Tape, current_tape
 from ..ops.functional.arguments import integer
+from .ports import Port
 from .tracing import input_edge, trace
 
 if TYPE_CHECKING:
@@ -101,12 +103,16 @@ def _count(parameters: Iterable[Edge]) -> int:
 def specs_for(model: Layer, input_shapes: Sequence[Iterable[int]]) -> tuple[Spec, ...]:
     """What arrays of these shapes would be traced as. With none given, a loaded model's own, where those are fixed."""
     signature = model._traces.structure(model).signature
-    declared = [port.shape for port in signature.ports if port.shape is not None]
-    shapes = input_shapes or [
-        [1 if i == 0 and not isinstance(n, int) else n for i, n in enumerate(s)] for s in declared
-    ]
+    shapes = input_shapes or [_declared_shape(port, model) for port in signature.ports if not port.optional]
     who = model.layer_type
     checked = [
         [integer(size, "input_shapes", 0, who) for size in np.ravel(np.array(shape, object))] for shape in shapes
     ]
     return signature.match([np.broadcast_to(np.float32(0), shape) for shape in checked])[1]
+
+
+def _declared_shape(port: Port, model: Layer) -> list[int]:
+    """With a dynamic batch taken as 1."""
+    if port.shape is None or not all(isinstance(size, int) for size in port.shape[1:]):
+        raise ShapeError(f'Input "{port.name}" of {model.layer_type} has no fixed size. Give its shape.')
+    return [size if isinstance(size, int) else 1 for size in port.shape]

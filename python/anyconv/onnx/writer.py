@@ -35,7 +35,11 @@ def write(network: Network, name: str, metadata: Mapping[str, str], path: PathLi
     graph.input.extend(map(_value_info, network.inputs))
     graph.output.extend(map(_value_info, network.outputs))
     graph.node.extend(_node(call, node_names.fresh(call.name), opset) for call in network.calls)
-    graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
+    for key, array in arrays.items():  # made in place, which spares two copies of the weights
+        tensor = graph.initializer.add(
+            name=key, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype)
+        )
+        tensor.raw_data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
     with atomic_write(path) as temporary:
         temporary.write_bytes(model.SerializeToString())
 
