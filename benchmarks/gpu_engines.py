@@ -58,13 +58,13 @@ def load_anyconv(case: Case, tune: bool = False) -> Loaded:
         session.tune_kernels(x)
     if case.work == "numpy":
         return Loaded(lambda: session.run(x), device.queue.finish, np.asarray(session.run(x)))
-    inputs, targets = (pyopencl.array.to_device(device.queue, array) for array in (x, labels))
+    inputs = pyopencl.array.to_device(device.queue, x)
     if case.work == "inference":
         return Loaded(lambda: session.run(inputs, on_device=True), device.queue.finish, np.asarray(session.run(inputs)))
     loss, optimizer = ac.losses.CrossEntropy(), ac.optim.SGD(lr=SGD["lr"], momentum=SGD["momentum"])
 
     def step() -> float:
-        return session.train_step(inputs, targets, loss=loss, optimizer=optimizer)
+        return session.train_step(inputs, labels, loss=loss, optimizer=optimizer)
 
     return Loaded(step, device.queue.finish, np.asarray(step()))
 

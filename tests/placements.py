@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
+import pytest
+
 import anyconv as ac
 from anyconv.backends import Target
 from anyconv.backends.cpu import host_engine, instruction_sets
@@ -10,6 +12,12 @@ from anyconv.backends.cpu import host_engine, instruction_sets
 
 def _engine(isa, settings):
     return host_engine(threads=settings.threads, isa=isa)
+
+
+def _opencl():
+    if not any(isinstance(device, ac.OpenCLDevice) for device in ac.devices()):
+        pytest.skip("no OpenCL driver is installed")
+    return ac.OpenCLDevice()
 
 
 class HostWith(ac.CPUDevice):
@@ -25,6 +33,10 @@ class Place:
     name: str
     device: object  # makes the session's `devices`
     backend: str
+    share: float = 1.0  # of a test's random cases, where each is slow to compile
+
+    def cases(self, count):
+        return range(max(1, round(count * self.share)))
 
     def session(self, model, **options):
         return ac.Session(model, self.device(), backend=self.backend, **options)
@@ -37,4 +49,6 @@ PLACES = [
         for backend in ("avx", "nnpack")
         for isa in instruction_sets()
     ),
+    Place("opencl", _opencl, "opencl", share=0.2),
+    Place("libdnn", _opencl, "libdnn", share=0.2),
 ]

@@ -8,7 +8,17 @@ from . import layers, losses, models, ops, optim
 from .backends import BackendType
 from .errors import DeviceError, Error, ModelError, ShapeError, UnsupportedError
 from .graph import Edge, Parameter
-from .hardware import AvxDevice, CPUDevice, Device, DeviceType, GPUDevice, NNPackDevice, TinyCNNDevice, devices
+from .hardware import (
+    AvxDevice,
+    CPUDevice,
+    Device,
+    DeviceType,
+    GPUDevice,
+    NNPackDevice,
+    OpenCLDevice,
+    TinyCNNDevice,
+    devices,
+)
 from .layers.containers import Sequential
 from .layers.layer import Layer
 from .onnx import load
@@ -31,6 +41,7 @@ __all__ = [
     "Layer",
     "ModelError",
     "NNPackDevice",
+    "OpenCLDevice",
     "Parameter",
     "Sequential",
     "Session",

@@ -84,7 +84,7 @@ class Session:
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        """A traced model's are `output`, or `output_0`, `output_1`, ... once a call has shown that there are several."""
+        """A traced model has `output`, or `output_0`, `output_1`, ... once a call has shown several."""
         ports, count = self._runner.structure.output_ports, self._runner.output_count or 1
         if ports is not None:
             return tuple(port.name for port in ports)
@@ -94,15 +94,16 @@ class Session:
         """Adds a device at the end of the order of preference."""
         self._place(self._runner.model, resolve([*self._devices, device]), self._runner.placement)
 
-    def run(self, *arrays: Any) -> Any:
+    def run(self, *arrays: Any, on_device: bool = False) -> Any:
         """Takes inputs by position, or one dict by name. Returns one array, or a tuple in the order of `output_names`.
 
-        The arrays belong to the caller. Any number of threads may call this at once.
+        The arrays belong to the caller. Any number of threads may call this at once. With `on_device`, a session whose
+        first device is an OpenCLDevice returns `pyopencl.array.Array`s on that device's queue, without waiting.
         """
         runner = self._runner
-        outputs = runner.executor.run(*runner.inference(arrays))[0]
+        outputs = runner.executor.run(*runner.inference(arrays, on_device))[0]
         for index, port in enumerate(runner.structure.output_ports or ()):
-            if port.dtype is not None:
+            if port.dtype is not None and not on_device:
                 outputs[index] = outputs[index].astype(port.dtype, copy=False)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -179,7 +180,7 @@ class Session:
         ).run(fresh_seed() if seed is None else checked_seed(seed))
 
     def evaluate(self, x: Any, y: Any = None, *, loss: Loss | None = None, batch_size: int = 256) -> dict[str, Any]:
-        """The mean `loss` (None if none is given) and, for class labels, `accuracy` and `confusion[true, predicted]`."""
+        """The mean `loss` (None without one) and, for class labels, `accuracy` and `confusion[true, predicted]`."""
         return evaluate(self._runner, batches(x, y, batch_size, "the evaluation data", self.input_names), loss)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,9 +9,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from ..graph import Array, Block, Space, State, Value
+from ..graph import HOST, Array, Block, Space, State, Value
 from ..graph.arrays import clean
 from .plan import Plan
 from .table import Profile, TimedRow
@@ -67,7 +65,8 @@ class Executor:
         try:
             blocks = self._blocks(plan, arrays, arenas)[2]
             plan.routine.time(binding.bound, blocks)
-            runs, end = [], time.perf_counter() + seconds
+            runs: list[Sequence[float]] = []
+            end = time.perf_counter() + seconds
             while len(runs) < 3 or (len(runs) < 25 and time.perf_counter() < end):
                 runs.append(plan.routine.time(binding.bound, blocks))
         finally:
@@ -97,10 +96,13 @@ class Executor:
         self, plan: Plan, arrays: Sequence[Array], arenas: dict[tuple[Space, int], tuple[int, Block]]
     ) -> tuple[list[Array], list[Block], list[Block]]:
         """The outputs, the stores, and the routine's whole table of transient blocks."""
-        outputs = [np.empty(*spec) for spec in plan.outputs]
+        outputs = [plan.output_space.empty(*spec) for spec in plan.outputs]
         stores = self._stores(plan) if plan.stores else []
-        blocks = [Block(clean(array, spec.dtype)) for array, spec in zip(arrays, plan.inputs, strict=True)]
-        blocks += map(Block, outputs)
+        blocks = [
+            Block(clean(array, spec.dtype)) if space is HOST else space.block_of(array)
+            for array, spec, space in zip(arrays, plan.inputs, plan.spaces, strict=True)
+        ]
+        blocks += map(plan.output_space.block_of, outputs)
         blocks += stores
         for index, (space, nbytes) in enumerate(plan.routine.arenas):
             if arenas.get((space, index), (-1,))[0] < nbytes:

@@ -26,6 +26,8 @@ class Computation:
     inputs: Sequence[Edge]
     outputs: Sequence[Edge]
     updates: Mapping[State, Edge] = field(default_factory=dict)  # the new Values that a run computes
+    spaces: Sequence[Space] = ()  # where the first inputs lie; the others are on the host
+    output_space: Space = HOST
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Plan:
     residents: Residents
     inputs: Sequence[Spec]
     outputs: Sequence[Spec]
+    spaces: Sequence[Space]  # of each input
+    output_space: Space
     stores: Sequence[tuple[Space, int]]  # blocks for updated state; one for each space, unless it is too large
     updates: Sequence[Update]
     rows: Sequence[Row]
@@ -60,7 +64,8 @@ def choose(computation: Computation, placement: Placement) -> tuple[Graph, Conta
 def make_plan(computation: Computation, placement: Placement) -> Plan:
     graph, static, choices = choose(computation, placement)
     scheduler = Scheduler(graph, static, [placement.engine(target) for target in placement.targets])
-    external = {scheduler.add_input(edge, HOST): (slot, 0) for slot, edge in enumerate(computation.inputs)}
+    spaces = [*computation.spaces, *[HOST] * (len(computation.inputs) - len(computation.spaces))]
+    external = {scheduler.add_input(edge, spaces[slot]): (slot, 0) for slot, edge in enumerate(computation.inputs)}
 
     # An output leaves as soon as it exists, so that the host has a training step's loss while a device is still busy.
     due: dict[Node | None, list[int]] = {}
@@ -74,7 +79,7 @@ def make_plan(computation: Computation, placement: Placement) -> Plan:
         if node is not None:
             scheduler.emit(node, choices)
         for index in due.get(node, ()):
-            buffer = scheduler.export(computation.outputs[index], HOST, external)
+            buffer = scheduler.export(computation.outputs[index], computation.output_space, external)
             external[buffer] = (len(computation.inputs) + index, 0)
 
     slots = len(computation.inputs) + len(computation.outputs)
@@ -92,6 +97,8 @@ def make_plan(computation: Computation, placement: Placement) -> Plan:
         residents=residents,
         inputs=[Spec(edge.shape, edge.dtype) for edge in computation.inputs],
         outputs=[Spec(edge.shape, edge.dtype) for edge in computation.outputs],
+        spaces=spaces,
+        output_space=computation.output_space,
         stores=[(arena.space, arena.nbytes) for arena in packing.arenas],
         updates=[Update(state, *packing.places[buffer]) for state, buffer in updated.items()],
         rows=[entry.row for entry in residents.remaining],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,21 @@ BOOL: DType = np.dtype(np.bool_)
 _BY_KIND = {"f": FLOAT, "i": INT, "u": INT, "b": BOOL}
 
 
+def _is_opencl_array(source: object) -> bool:
+    module = sys.modules.get("pyopencl.array")  # whoever has such an array has imported it
+    return isinstance(source, getattr(module, "Array", ()))
+
+
+def _from_opencl(source: Any) -> Array:
+    if source.queue is None or not source.flags.forc:
+        raise ValueError("a pyopencl array must be contiguous and have a queue.")
+    return np.asarray(source.get())
+
+
 def numbers(source: object, what: str) -> Array:
     """`source` as an array of real numbers, not yet converted. `what` names it in an error."""
     try:
-        array = np.asarray(source)
+        array = _from_opencl(source) if _is_opencl_array(source) else np.asarray(source)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ShapeError(f"{what} is not an array of numbers: {error}") from None
     if array.dtype.kind not in _BY_KIND:

@@ -44,6 +44,18 @@ class Space(ABC):
     def download(self, block: Block, shape: tuple[int, ...], dtype: DType) -> Array:
         """A new array with the block's contents, after all work that writes them."""
 
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """A new array for a caller to keep, of the kind that is native to this space."""
+
+    @abstractmethod
+    def holds(self, array: object) -> bool:
+        """Whether a caller's array lies here, such that kernels can read it as it is."""
+
+    @abstractmethod
+    def block_of(self, array: Any) -> Block:
+        """The memory of an array that this space holds, or that `empty` made."""
+
 
 class _Host(Space):
     name = "cpu"
@@ -66,6 +78,15 @@ class _Host(Space):
 
     def download(self, block: Block, shape: tuple[int, ...], dtype: DType) -> Array:
         return np.ndarray(shape, dtype, block.storage, block.offset).copy()
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+    def holds(self, array: object) -> bool:
+        return False  # a host array is always checked, and converted if need be
+
+    def block_of(self, array: Array) -> Block:
+        return Block(array)
 
 
 HOST: Space = _Host()

@@ -3,6 +3,7 @@
 from .base import Device, DeviceType, GPUDevice
 from .discovery import devices, resolve
 from .host import AvxDevice, CPUDevice, NNPackDevice, TinyCNNDevice
+from .opencl import OpenCLDevice
 
 __all__ = [
     "AvxDevice",
@@ -11,6 +12,7 @@ __all__ = [
     "DeviceType",
     "GPUDevice",
     "NNPackDevice",
+    "OpenCLDevice",
     "TinyCNNDevice",
     "devices",
     "resolve",

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 from ..errors import DeviceError
-from .base import Device
+from .base import Device, DeviceType, GPUDevice
 from .host import CPUDevice
+from .opencl import OpenCLDevice, opencl_devices
+
+_BY_NAME: dict[str, Callable[[int], Device]] = {
+    "cpu": CPUDevice,
+    "gpu": partial(OpenCLDevice, DeviceType.GPU),
+    "opencl": partial(OpenCLDevice, None),
+}
 
 
 def devices() -> list[Device]:
-    """The devices of this machine, the host first."""
-    return [CPUDevice()]
+    """The devices of this machine: the host, OpenCL's GPUs, and then OpenCL's processors."""
+    return [CPUDevice(), *opencl_devices()]
 
 
 def resolve(wanted: Device | str | Sequence[Device | str]) -> list[Device]:
@@ -23,6 +33,20 @@ def resolve(wanted: Device | str | Sequence[Device | str]) -> list[Device]:
 
 
 def _named(name: object) -> Device:
-    if name in ("cpu", "cpu:0", "auto"):
-        return CPUDevice()
-    raise DeviceError(f"There is no device {name!r}. This machine has {devices()}.")
+    match = re.fullmatch(r"auto|(cpu|gpu|opencl)(?::([0-9]+))?", name) if isinstance(name, str) else None
+    if match is None:
+        raise DeviceError(
+            f'There is no device {name!r}. The names are "cpu", "gpu", "opencl" and "auto", and a number may follow, '
+            'as in "gpu:1". ac.devices() lists what this machine has.'
+        )
+    return _BY_NAME[match[1]](int(match[2] or 0)) if match[1] else _working_gpu() or CPUDevice()
+
+
+def _working_gpu() -> Device | None:
+    with suppress(DeviceError):  # in a forked child, even listing them fails
+        for device in opencl_devices():
+            with suppress(DeviceError):
+                if isinstance(device, GPUDevice):
+                    device._check_works()
+                    return device
+    return None

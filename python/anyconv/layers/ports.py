@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import ShapeError
-from ..graph import Array, DType, Spec
+from ..graph import BOOL, FLOAT, HOST, INT, Array, DType, Space, Spec
 from ..graph.arrays import edge_type, input_type, numbers
 
 
@@ -19,6 +19,10 @@ class Port:
     shape: tuple[int | str | None, ...] | None = None  # a name or None is a dynamic axis
     dtype: DType | None = None  # as declared, which may be one that no Edge has, such as float16
     optional: bool = False
+
+
+def _edge_types(port: Port) -> tuple[DType, ...]:
+    return (FLOAT, INT, BOOL) if port.dtype is None else (edge_type(port.dtype),)
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,11 @@ class Signature:
         named = [port.name for port in self.ports[:count]]
         return (*named, *(f"input_{i}" if count > 1 else "input" for i in range(len(named), count)))
 
-    def match(self, arguments: Sequence[Any]) -> tuple[list[Array], tuple[Spec, ...]]:
+    def match(self, arguments: Sequence[Any], space: Space = HOST) -> tuple[list[Array], tuple[Spec, ...]]:
         """Arrays given by position or as one dict, and the shape and type that each will have as an Edge.
 
-        The arrays are not converted yet, so that one too large to plan for is refused before it is copied.
+        The arrays are not converted yet, so that one too large to plan for is refused before it is copied. Those
+        that `space` holds, with the right type, stay the device's own arrays.
         """
         if len(arguments) == 1 and isinstance(arguments[0], Mapping):
             names = self.names(len(arguments[0]))
@@ -52,7 +57,8 @@ class Signature:
         arrays, specs = [], []
         for index, argument in enumerate(arguments):
             port = ports[index] if index < len(ports) else Port(str(index))
-            array = numbers(argument, f'Input "{port.name}" of {self.owner}')
+            stays = space.holds(argument) and argument.dtype in _edge_types(port)
+            array = argument if stays else numbers(argument, f'Input "{port.name}" of {self.owner}')
             arrays.append(array)
             specs.append(Spec(array.shape, input_type(array.dtype) if port.dtype is None else edge_type(port.dtype)))
         return arrays, tuple(specs)

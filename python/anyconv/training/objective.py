@@ -12,7 +12,23 @@ import numpy as np
 from ..compiler import Computation, Executor, Placement, Plan, backpropagate, make_plan, simplify
 from ..compiler.autodiff import zeros_like
 from ..errors import ModelError, ShapeError
-from ..graph import FLOAT, Array, Edge, Graph, Node, Origin, Parameter, Spec, State, Tape, Value, as_edge, is_trainable
+from ..graph import (
+    FLOAT,
+    Array,
+    Edge,
+    Graph,
+    Node,
+    Origin,
+    Parameter,
+    Space,
+    Spec,
+    State,
+    Tape,
+    Value,
+    as_edge,
+    is_trainable,
+)
+from ..graph.arrays import numbers
 from ..layers.layer import Layer
 from ..layers.tracing import Trace, input_edge, seed_arrays
 from ..layers.weights import some
@@ -45,7 +61,7 @@ class Objective:
     ) -> tuple[float, list[Array], dict[State, Value]]:
         for on_input, index, check in self.checks:
             if on_input:
-                check(arrays[index])
+                check(numbers(arrays[index], "An input"))
         outputs, values = executor.run(self.plan, [*arrays, *seed_arrays(self.tape, random), *coefficients])
         for on_input, index, check in self.checks:
             if not on_input:
@@ -56,10 +72,12 @@ class Objective:
 class Draft:
     """A trace, continued with the loss. Each `for_...` method finishes it in one way."""
 
-    def __init__(self, trace: Trace, targets: Sequence[Spec], loss: Loss, placement: Placement) -> None:
+    def __init__(
+        self, trace: Trace, targets: Sequence[Spec], loss: Loss, placement: Placement, spaces: Sequence[Space]
+    ) -> None:
         if not callable(loss) or isinstance(loss, type):
             raise ModelError(f"The loss must be a function of (output, target), such as ac.losses.MSE(); got {loss!r}.")
-        self._trace, self._placement = trace, placement
+        self._trace, self._placement, self._spaces = trace, placement, spaces
         self._targets = tuple(input_edge(*spec) for spec in targets)
         self._tape = trace.tape.fork()
         name = getattr(loss, "__name__", type(loss).__name__)
@@ -75,7 +93,8 @@ class Draft:
 
     def for_gradients(self, model: Layer, input_names: Sequence[str], wrt: Sequence[str] | None) -> Objective:
         parameters = model._parameters()
-        known = {**self._tape.named, **dict(zip(input_names, self._trace.inputs, strict=True)), **parameters}
+        tensors = {prefix + name: edge for (prefix, name), edge in self._tape.named.items()}
+        known = {**tensors, **dict(zip(input_names, self._trace.inputs, strict=True)), **parameters}
         names = [name for name, each in parameters.items() if is_trainable(each)] if wrt is None else list(wrt)
         for name in names:
             if name not in known or known[name].dtype != FLOAT:
@@ -123,7 +142,7 @@ class Draft:
             if edge not in inputs:
                 outputs.append(edge)
             checks.append((edge in inputs, (inputs if edge in inputs else outputs).index(edge), check))
-        plan = make_plan(Computation(tape.nodes, inputs, outputs, updates), self._placement)
+        plan = make_plan(Computation(tape.nodes, inputs, outputs, updates, self._spaces), self._placement)
         return Objective(plan, tape, checks, len(results), **facts)
 
 

@@ -6,6 +6,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from ..backends import BackendType
 from ..compiler import BoundedCache, Executor, Placement, Plan, make_plan, tunings
 from ..errors import ModelError, ShapeError
-from ..graph import HOST, Array, Spec
+from ..graph import HOST, Array, Space, Spec
 from ..graph.arrays import edge_type, numbers
 from ..layers.layer import Layer
 from ..layers.tracing import Structure, Trace, commit, seed_arrays
@@ -34,6 +35,7 @@ class Runner:
     def __init__(self, model: Layer, placement: Placement) -> None:
         self.model, self.placement = model, placement
         self.executor = Executor()
+        self._space = placement.engine(placement.targets[0]).space  # whose own arrays need no copy
         self.output_count: int | None = None
         self._plans: tuple[Structure | None, int, BoundedCache[Hashable, Any]] = (None, 0, BoundedCache(0))
         self._training = threading.Lock()
@@ -48,17 +50,22 @@ class Runner:
         self.output_count = len(trace.outputs)
         return trace
 
-    def inference(self, arguments: Sequence[Any]) -> tuple[Plan, list[Array]]:
+    def inference(self, arguments: Sequence[Any], on_device: bool = False) -> tuple[Plan, list[Array]]:
         """The plan for these arguments, and its inputs."""
         structure = self.structure
-        arrays, specs = structure.signature.match(arguments)
+        arrays, specs = structure.signature.match(arguments, self._space)
+        spaces, output_space = self._spaces(arrays), self._space if on_device else HOST
 
         def make() -> tuple[Plan, Trace]:
             trace = self.trace(specs, training=False)
-            return self._checked(make_plan(trace.computation(), self.placement)), trace
+            computation = replace(trace.computation(), spaces=spaces, output_space=output_space)
+            return self._checked(make_plan(computation, self.placement)), trace
 
-        plan, trace = self._cached(structure, specs, make)
+        plan, trace = self._cached(structure, (specs, spaces, output_space), make)
         return plan, arrays + seed_arrays(trace.tape)
+
+    def _spaces(self, arrays: Sequence[Array]) -> tuple[Space, ...]:
+        return tuple(HOST if isinstance(array, np.ndarray) else self._space for array in arrays)
 
     def evaluate(self, x: Any, y: Any, loss: Loss) -> tuple[float, list[Array]]:
         objective, arrays = self._objective(x, y, loss, False, "evaluation", Draft.for_evaluation)
@@ -108,18 +115,19 @@ class Runner:
         self, x: Any, y: Any, loss: Loss, training: bool, use: Hashable, finish: Callable[[Draft], Objective]
     ) -> tuple[Objective, list[Array]]:
         structure = self.structure
-        arrays, specs = structure.signature.match(several(x))
+        arrays, specs = structure.signature.match(several(x), self._space)
+        spaces = self._spaces(arrays)
         if any(0 in spec.shape for spec in specs):
             raise ShapeError(f"{self.model.layer_type} has no loss on an empty batch, of shape {specs[0].shape}.")
         targets = [numbers(target, "A target") for target in several(y)]
         target_specs = tuple(Spec(target.shape, edge_type(target.dtype)) for target in targets)
 
         def make() -> tuple[Objective, Loss]:
-            objective = finish(Draft(self.trace(specs, training=training), target_specs, loss, self.placement))
+            objective = finish(Draft(self.trace(specs, training=training), target_specs, loss, self.placement, spaces))
             self._checked(objective.plan)
             return objective, loss  # kept alive, since its id may be the key
 
-        key = (specs, target_specs, loss if isinstance(loss, Hashable) else id(loss), training, use)
+        key = (specs, spaces, target_specs, loss if isinstance(loss, Hashable) else id(loss), training, use)
         return self._cached(structure, key, make)[0], arrays + targets
 
     def _cached(self, structure: Structure, key: Hashable, make: Callable[[], Planned]) -> Planned:
@@ -132,7 +140,7 @@ class Runner:
     def _checked(self, plan: Plan) -> Plan:
         """Warns, once, if a session that prefers another device has work that only the host would take."""
         first = self.placement.targets[0]
-        if self._has_warned or self.placement.engine(first).space is HOST:
+        if self._has_warned or self._space is HOST:
             return plan
         for row in plan.rows:
             if row.device == HOST.name and (
@@ -140,7 +148,7 @@ class Runner:
             ):
                 self._has_warned = True
                 warnings.warn(
-                    f'"{row.layer}" ({row.op}) runs on the CPU, with copies to and from it. See Session.explain for why.',
+                    f'"{row.layer}" ({row.op}) runs on the CPU, with copies both ways. Session.explain says why.',
                     stacklevel=7,
                 )
                 break

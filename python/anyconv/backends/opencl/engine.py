@@ -21,7 +21,7 @@ from .limits import Limits, power_of_two_below
 from .map import MapOpenCLOp
 from .matmul import MatmulOpenCLOp
 from .pooling import PoolingLibDNNOp, PoolingOpenCLOp
-from .random import UniformOpenCLOp
+from .random import UNIFORM_SOURCE, UniformOpenCLOp
 from .segment import Direction, OpenCLSegment
 from .space import OpenCLSpace
 from .staging import Staging
@@ -66,6 +66,9 @@ class OpenCLEngine(Engine):
         launchers = {index: step.kernel for index, step in enumerate(steps) if isinstance(step.kernel, KernelLauncher)}
         with driver_calls(self.name):
             return OpenCLSegment(self.space, self._staging, steps, self._kernels(launchers), addresses)
+
+    def check_compiler(self) -> None:
+        self.context.build(self.device, [UNIFORM_SOURCE])
 
     def _kernels(self, launchers: Mapping[int, KernelLauncher]) -> dict[int, tuple[cl.Kernel, Launch]]:
         """Builds each launcher's kernel, and again in a smaller configuration where it cannot run as it is."""

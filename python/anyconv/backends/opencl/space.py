@@ -6,9 +6,12 @@ import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
+import pyopencl.array
+import pyopencl.tools
 
 from ...errors import DeviceError
 from ...graph import Array, Block, DType, Shape, Space
@@ -38,6 +41,7 @@ class OpenCLSpace(Space):
         self.context = context.context
         self.queue = context.queues[device][0]
         self._lock = threading.RLock()
+        self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self.queue))
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -70,3 +74,23 @@ class OpenCLSpace(Space):
             with driver_calls(self.name):
                 cl.enqueue_copy(self.queue, array, block.storage.buffer, src_offset=block.offset)
         return array
+
+    def empty(self, shape: Shape, dtype: DType) -> pyopencl.array.Array:
+        with self.exclusive():
+            return pyopencl.array.Array(self.queue, shape, dtype, allocator=self._pool)
+
+    def holds(self, array: object) -> bool:
+        """Only on this queue is an array safe from being written before the kernels have read it."""
+        return (
+            isinstance(array, pyopencl.array.Array)
+            and array.queue == self.queue
+            and isinstance(array.base_data, cl.MemoryObjectHolder)
+            and array.flags.c_contiguous
+            and array.offset % (4 * array.dtype.itemsize) == 0
+        )
+
+    def block_of(self, array: Any) -> Block:
+        if array.events:
+            with driver_calls(self.name):
+                cl.enqueue_barrier(self.queue, wait_for=array.events)
+        return Block(Memory(array.base_data), array.offset)

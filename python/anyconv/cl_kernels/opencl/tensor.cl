@@ -28,8 +28,8 @@ typedef VECTOR_OF(int) ints;
 #define STORE(type, pointer, value) (*(__global VECTOR_OF(type)*)(pointer) = VECTOR_OF(convert_##type)(value))
 
 // Unlike fmax and fmin, these keep a NaN.
-INLINE floats larger(floats a, floats b) { return (a > b) | (a != a) ? a : b; }
-INLINE floats smaller(floats a, floats b) { return (a < b) | (a != a) ? a : b; }
+INLINE floats larger(floats a, floats b) { return !(a <= b) & (b == b) ? a : b; }
+INLINE floats smaller(floats a, floats b) { return !(a >= b) & (b == b) ? a : b; }
 #define TRUTH(condition) ((condition) ? (floats)(1.0f) : (floats)(0.0f))
 
 // Sizes are arguments, and GPUs have no integer divider. So the host sends each with its reciprocal.

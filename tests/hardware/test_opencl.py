@@ -1,0 +1,235 @@
+import os
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+import pytest
+
+import anyconv as ac
+from anyconv.backends import Target
+from anyconv.backends.opencl.context import DeviceContext
+from anyconv.backends.opencl.engine import OpenCLEngine
+from anyconv.backends.opencl.space import OpenCLSpace
+from backends.opencl.rig import limited
+from torch_oracle import assert_close, normal
+
+X = normal(4, 4, 12, 12)
+LABELS = np.array([0, 3, 1, 2])
+TRAINING = {"loss": ac.losses.CrossEntropy()}
+
+
+@pytest.fixture
+def device():
+    if len(ac.devices()) == 1:
+        pytest.skip("no OpenCL driver is installed")
+    return ac.OpenCLDevice()
+
+
+def model():
+    ac.seed(1)
+    layers = ac.layers
+    return ac.Sequential(
+        layers.Conv2d(4, 8, 3, padding=1, bias=False),
+        layers.BatchNorm2d(8),
+        layers.Tanh(),
+        layers.Conv2d(8, 8, 3, padding=1),
+        layers.AdaptiveAvgPool2d(1),
+        layers.Flatten(),
+        layers.Linear(8, 4),
+    )
+
+
+def on_host(x=X):
+    return ac.Session(model()).run(x)
+
+
+def losses(session, x=X):
+    optimizer = ac.optim.SGD(lr=0.1, momentum=0.9)
+    return np.array([session.train_step(x, LABELS, optimizer=optimizer, **TRAINING) for _ in range(4)])
+
+
+def with_limits(device, **limits):
+    """The same hardware, believed to be smaller."""
+    engine, smaller = limited(device._path(), **limits), ac.GPUDevice()
+    smaller._target = Target(lambda settings: engine, device._target.backends)
+    return smaller
+
+
+def python(code, **environment):
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_device_has_the_class_of_its_hardware_and_several_names(device):
+    is_gpu = not device.queue.device.type & cl.device_type.CPU
+    assert (isinstance(device, ac.GPUDevice), isinstance(device, ac.CPUDevice)) == (is_gpu, not is_gpu)
+    assert device == ac.devices()[1] == ac.OpenCLDevice(device.device_type) == pickle.loads(pickle.dumps(device))
+    assert ac.Session(model(), ["opencl", "opencl:0"]).devices == (device,)
+    assert ac.Session(model(), "auto").devices == (device if is_gpu else ac.CPUDevice(),)
+
+
+@pytest.mark.parametrize("name", ["gpu:99", "opencl:99"])
+def test_an_absent_device_is_an_error_that_lists_the_present_ones(device, name):
+    with pytest.raises(ac.DeviceError, match='This machine has "opencl:0"'):
+        ac.Session(model(), name)
+
+
+def test_with_no_driver_the_error_says_what_to_install_and_the_cpu_goes_on():
+    printed = python(
+        """
+import sys, numpy as np, anyconv as ac
+assert "pyopencl" not in sys.modules
+import pyopencl as cl
+
+def no_driver():
+    raise cl.LogicError(cl._cl._ErrorRecord("clGetPlatformIDs", cl.status_code.PLATFORM_NOT_FOUND_KHR, ""))
+
+cl.get_platforms = no_driver
+try:
+    ac.Session(ac.layers.ReLU(), "gpu")
+except ac.DeviceError as error:
+    print(error)
+print(ac.devices(), ac.Session(ac.layers.ReLU(), "auto").run(np.float32([-1, 2])))
+"""
+    )
+    assert "Install the OpenCL driver" in printed
+    assert printed.endswith("[CPUDevice(id=0)] [0. 2.]\n")
+
+
+def test_the_second_start_compiles_nothing_and_nor_does_a_similar_batch(device, tmp_path):
+    code = """
+import numpy as np, anyconv as ac
+device = ac.OpenCLDevice()
+session = ac.Session(ac.Sequential(ac.layers.Conv2d(4, 8, 3), ac.layers.ReLU(), ac.layers.AdaptiveAvgPool2d(1)), device)
+for batch in (3, 4):
+    session.run(np.ones((batch, 4, 12, 12)))
+    print(len(device._path().context.compiled))
+"""
+    first, second = (list(map(int, python(code, ANYCONV_CACHE_DIR=str(tmp_path)).split())) for _ in range(2))
+    assert first[0] == first[1] > 0
+    assert second == [0, 0]
+
+
+def test_a_training_step_stays_on_the_device_and_matches_the_cpu(device):
+    session = ac.Session(model(), device)
+    assert_close(losses(session), losses(ac.Session(model())))
+    rows = session._runner.step_objective(X, LABELS, TRAINING["loss"], ac.optim.Adam())[0].plan.rows
+    assert {row.device for row in rows} == {"opencl:0"}
+    assert [row.op for row in rows].count("download") == 1
+
+
+def test_one_model_is_split_between_the_cpu_and_the_device(device):
+    layers = model()
+    device.register_op(layers[3])
+    session = ac.Session(layers)
+    rows = session.explain(X)
+    assert [row.op for row in rows if row.device != "cpu" and row.op != "reduce"] == ["upload", "conv", "download"]
+    assert_close(session.run(X), on_host())
+    assert_close(losses(pickle.loads(pickle.dumps(session))), losses(ac.Session(model())))
+
+
+def test_low_limits_split_the_arena_and_change_no_value(device):
+    session = ac.Session(model(), with_limits(device, gpu=True, group_size=64, local_bytes=16384, largest_block=20000))
+    assert_close(session.run(X), on_host())
+    arenas = [nbytes for _, nbytes in session._runner.inference([X])[0].routine.arenas]
+    assert len(arenas) > 1
+    assert max(arenas) <= 20000
+
+
+def test_work_that_is_too_large_for_the_device_goes_to_the_cpu_with_a_reason(device):
+    small = with_limits(device, largest_block=10000)
+    assert "at most 10,000 bytes" in small.check_availability(model()[0], X.shape).reason
+    session = ac.Session(model(), small)
+    with pytest.warns(UserWarning, match="runs on the CPU"):
+        assert_close(session.run(X), on_host())
+    convolution = next(row for row in session.explain(X) if row.op == "conv")
+    assert convolution.device == "cpu"
+    assert "18,432" in convolution.refused["libdnn"]
+
+
+def test_exhausted_memory_is_a_device_error_and_the_session_lives_on(device, monkeypatch):
+    def exhausted(*arguments):
+        raise cl.MemoryError(cl._cl._ErrorRecord("migrate", cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, ""))
+
+    session = ac.Session(model(), device)
+    with monkeypatch.context() as patch, pytest.raises(ac.DeviceError, match=r"out of memory.*smaller batch"):
+        patch.setattr(cl, "enqueue_migrate_mem_objects", exhausted)
+        session.run(X)
+    assert_close(session.run(X), on_host())
+    with pytest.raises(ac.DeviceError, match="bytes in all"):
+        ac.Session(model(), with_limits(device, capacity=30000)).run(X)
+
+
+def test_arrays_stay_on_the_device_between_runs(device, monkeypatch):
+    first, second = ac.Session(model()[:3], device), ac.Session(model()[3:], device)
+    x = pyopencl.array.to_device(device.queue, np.concatenate([X, X]))[4:]
+    assert {"upload", "download"}.isdisjoint(row.op for row in first._runner.inference([x], True)[0].rows)
+    with monkeypatch.context() as patch:
+        patch.delattr(pyopencl.array.Array, "get")
+        patch.setattr(OpenCLSpace, "download", None)
+        result = second.run(first.run(x, on_device=True), on_device=True)
+        second.run(first.run(x * 0, on_device=True), on_device=True)
+    assert result.queue == device.queue
+    assert_close(result.get(), on_host())
+    assert_close(losses(ac.Session(model(), device), x), losses(ac.Session(model())))
+
+
+def test_other_pyopencl_arrays_are_taken_through_the_host(device):
+    elsewhere = cl.CommandQueue(cl.Context([device.queue.device]))
+    unaligned = pyopencl.array.to_device(device.queue, np.append(np.float32(0), X))[1:].reshape(X.shape)
+    for x in (
+        pyopencl.array.to_device(elsewhere, X),
+        pyopencl.array.to_device(device.queue, X.astype(np.float64)),
+        pyopencl.array.to_device(device.queue, np.asfortranarray(X)),
+        unaligned,
+    ):
+        assert_close(ac.Session(model(), device).run(x), on_host())
+    assert_close(on_host(unaligned), on_host())
+    with pytest.raises(ac.ShapeError, match="contiguous"):
+        ac.Session(model(), device).run(unaligned[::2])
+
+
+def test_sub_devices_share_a_context_and_a_model(device):
+    hardware = device.queue.device
+    if min(hardware.partition_max_sub_devices, hardware.max_compute_units) < 2:
+        with pytest.raises(ac.DeviceError, match="sub-devices"):
+            device.partition(2)
+        return
+    left, right = device.partition(2)
+    assert left.queue.context == right.queue.context
+    assert left.queue.device.max_compute_units == hardware.max_compute_units // 2
+    layers = model()
+    right.register_op(layers[3])
+    session = ac.Session(layers, left)
+    assert {row.device for row in session.explain(X)} == {"opencl:0.0", "opencl:0.1"}
+    assert_close(session.run(X), on_host())
+    with pytest.raises(ac.DeviceError, match="sub-devices, not 9999"):
+        device.partition(9999)
+
+
+def test_threads_share_a_device(device):
+    sessions, inputs = [ac.Session(model(), device) for _ in range(2)], [X * scale for scale in range(16)]
+    with ThreadPoolExecutor(8) as pool:
+        results = pool.map(lambda index: sessions[index % 2].run(inputs[index]), range(16))
+    assert_close(np.stack(list(results)), np.stack([on_host(x) for x in inputs]))
+
+
+def test_the_tuner_passes_over_a_tile_that_fails_to_build(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYCONV_CACHE_DIR", str(tmp_path))
+    engine, build = OpenCLEngine(DeviceContext([device.queue.device]), device.queue.device, "fresh"), DeviceContext.from_source
+    fresh = ac.GPUDevice()
+    fresh._target = Target(lambda settings: engine, device._target.backends)
+    monkeypatch.setattr(
+        DeviceContext, "from_source", lambda self, hardware, text: build(self, hardware, text.replace("TILED void", "?"))
+    )
+    session = ac.Session(model()[0], fresh)
+    with pytest.raises(ac.DeviceError, match=r"cannot build libdnn/gemm\.cl"):
+        session.run(X)
+    session.tune_kernels(X, effort=3)
+    assert next(row.backend for row in session.explain(X) if row.op == "conv") == "opencl"
+    assert_close(session.run(X), ac.Session(model()[0]).run(X))
