@@ -38,9 +38,9 @@ class DirectConv final : public Step {
       reads(*packed);
     }
     // With few channels, as in a stem, a whole kernel row of a dense image is one tap.
-    constexpr Index few_channels = 16;
+    constexpr Index few_channels = 16, longest_joined = 64;
     joined_ = groups_ == 1 && x_.channels <= few_channels && x_.pixel_stride == x_.channels &&
-              window_.columns.dilation == 1 && window_.columns.kernel > 1;
+              window_.columns.dilation == 1 && window_.columns.kernel > 1 && window_.columns.kernel <= longest_joined;
     taps_ = joined_ ? window_.rows.kernel : window_.taps();
     depth_ = joined_ ? window_.columns.kernel * x_.channels : x_.channels / groups_;
     zeros_.resize(std::max(depth_, x_.channels));

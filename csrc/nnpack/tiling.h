@@ -31,7 +31,6 @@ class Tiling {
   }
 
   Index count() const { return y.batch * down_ * across_; }
-  Index across() const { return across_; }
   // The top left output of a tile.
   Pixel corner(Index number) const {
     return {number / across_ / down_, number / across_ % down_ * tile, number % across_ * tile};

@@ -2,7 +2,10 @@
 // products are summed over all tiles in the transformed domain, and one small transform at the end gives the 3x3 taps.
 //
 //   inputs, grads  [position][tile][channel]
-//   sums           [position][output channel][input channel]
+//   sums           [part][position][output channel][input channel]
+//
+// Where the sums are small, each thread takes a part of the tiles and has sums of its own, so nothing passes between
+// cores until the end. Otherwise there is one part, and the threads share each stage of each block.
 #include "avx/avx.h"
 #include "avx/blocked_product.h"
 #include "nnpack/nnpack.h"
@@ -22,98 +25,137 @@ class WinogradWeightGrad final : public Step {
     reads(conv.y);
     writes(weight_grad);
     const Index in_channels = tiling_.x.channels, out_channels = tiling_.y.channels;
-    blocks_ = divide_up(tiling_.count(), most_tiles);
-    const auto reserve = [&](Index rows, Index channels) {
-      const Index row_stride = spread_stride(channels), position_stride = spread_stride(rows * row_stride);
-      return Stage{shared_scratch.reserve<float>(tiling_.positions * position_stride), row_stride, position_stride};
-    };
-    inputs_ = reserve(divide_up(tiling_.count(), blocks_), in_channels);
-    grads_ = reserve(divide_up(tiling_.count(), blocks_), out_channels);
-    sums_ = reserve(out_channels, in_channels);
+    constexpr Index small_sums = 1 << 19, tiles_apart = 64, tiles_together = 128;
+    const bool apart =
+        tiling_.positions * in_channels * out_channels <= small_sums && tiling_.count() >= tiles_apart * target.threads;
+    parts_ = apart ? target.threads : 1;
+    blocks_ = divide_up(tiling_.count(), apart ? tiles_apart * parts_ : tiles_together) * parts_;
 
-    filter_parts_ =
-        std::max(divide_up(out_channels, most_filters),
-                 std::min(divide_up(4 * target.threads, tiling_.positions), divide_up(out_channels, 2 * tile_rows)));
+    const auto reserve = [&](ScratchLayout& scratch, Index copies, Index rows, Index channels) {
+      const Index row_stride = spread_stride(channels), position_stride = spread_stride(rows * row_stride);
+      return Stage{scratch.reserve<float>(copies * tiling_.positions * position_stride), row_stride, position_stride};
+    };
+    ScratchLayout& block_scratch = parts_ > 1 ? task_scratch : shared_scratch;
+    inputs_ = reserve(block_scratch, 1, divide_up(tiling_.count(), blocks_), in_channels);
+    grads_ = reserve(block_scratch, 1, divide_up(tiling_.count(), blocks_), out_channels);
+    sums_ = reserve(shared_scratch, parts_, out_channels, in_channels);
+
+    const Index for_threads = parts_ > 1 ? 1 : divide_up(4 * target.threads, tiling_.positions);
+    filter_runs_ =
+        std::max(divide_up(out_channels, most_filters), std::min(for_threads, divide_up(out_channels, 2 * tile_rows)));
     sum_table_ = task_scratch.reserve<float*>(most_filters);
-    taps_ = task_scratch.reserve<float>(9 * sums_.row_stride);
+    taps_ = task_scratch.reserve<float>(2 * 9 * sums_.row_stride);
   }
 
   void run(const Context& context) const override {
-    for (Index block = 0; block < blocks_; ++block) {
-      const Range tiles = Range{0, tiling_.count()}.part(block, blocks_);
-      transform(context, tiles);
-      multiply(context, tiles.size(), block > 0);
-    }
-    restore(context);
+    parts_ > 1 ? sum_apart(context) : sum_together(context);
+    context.team.for_each(tiling_.y.channels, [&](Index filter, char* scratch) { restore(context, filter, scratch); });
   }
 
  private:
-  static constexpr Index most_tiles = 128, most_filters = 132;
+  static constexpr Index most_filters = 132;
 
   struct Stage {
     Region<float> region;
     Index row_stride, position_stride;
 
-    float* at(const Context& context, Index position, Index row) const {
-      return region.in(context.team.shared_scratch()) + position * position_stride + row * row_stride;
+    float* at(char* scratch, Index position, Index row) const {
+      return region.in(scratch) + position * position_stride + row * row_stride;
     }
   };
 
-  void transform(const Context& context, Range tiles) const {
-    const Image &x = tiling_.x, &y = tiling_.y;
-    const Index tasks =
-        target_.tasks_for(0.4 * tiles.size() * (x.channels + y.channels) * tiling_.positions, tiles.size());
-    context.team.for_each(tasks, [&](Index task, char*) {
-      const float* pixels[max_positions];
-      const Range rows = Range{0, tiles.size()}.part(task, tasks);
-      for (Index row = rows.begin; row < rows.end; ++row) {
-        const Pixel corner = tiling_.corner(tiles.begin + row);
-        tiling_.list_inputs(context.data(x.address), corner, pixels);
-        kernels_.transform_input(pixels, tiling_.tile * x.pixel_stride, 0, x.channels, inputs_.at(context, 0, row),
-                                 inputs_.position_stride);
-        tiling_.list_outputs(context.data(y.address), corner, pixels);
-        kernels_.transform_output_grad(pixels, tiling_.tile * y.pixel_stride, 0, y.channels, grads_.at(context, 0, row),
-                                       grads_.position_stride);
+  struct Block {
+    Range tiles;
+    char* scratch;  // holds its inputs and grads
+    Index part;
+    bool is_first;  // of its part
+  };
+
+  Block block_at(Index number, char* scratch) const {
+    const Index per_part = blocks_ / parts_;
+    return {Range{0, tiling_.count()}.part(number, blocks_), scratch, number / per_part, number % per_part == 0};
+  }
+
+  void sum_apart(const Context& context) const {
+    context.team.for_each(parts_, [&](Index part, char* scratch) {
+      const Range numbers = Range{0, blocks_}.part(part, parts_);
+      for (Index number = numbers.begin; number < numbers.end; ++number) {
+        const Block block = block_at(number, scratch);
+        transform(context, block, {0, block.tiles.size()});
+        for (Index task = 0; task < tiling_.positions * filter_runs_; ++task) multiply(context, block, task, scratch);
       }
     });
   }
 
-  void multiply(const Context& context, Index tiles, bool accumulate) const {
-    context.team.for_each(tiling_.positions * filter_parts_, [&](Index task, char* scratch) {
-      const Index position = task / filter_parts_;
-      const Range filters = Range{0, tiling_.y.channels}.part(task % filter_parts_, filter_parts_);
-      float** sums = sum_table_.in(scratch);
-      for (Index i = 0; i < filters.size(); ++i) sums[i] = sums_.at(context, position, filters.begin + i);
-      const auto next_position = [&](const Stage& stage) {
-        const Range share = Range{0, tiles * stage.row_stride}.part(task % filter_parts_, filter_parts_);
-        return avx::Span{stage.at(context, std::min(position + 1, tiling_.positions - 1), 0) + share.begin,
-                         share.size()};
-      };
-      const avx::Matrix grads{grads_.at(context, position, 0) + filters.begin, grads_.row_stride};
-      const avx::Matrix inputs{inputs_.at(context, position, 0), inputs_.row_stride};
-      const Index columns = round_up(tiling_.x.channels, target_.kernels.lanes);
-      avx::TransposedProduct{grads,   inputs, sums,       filters.size(),
-                             columns, tiles,  accumulate, {next_position(grads_), next_position(inputs_)}}
-          .run(target_.kernels.gemm);
-    });
+  void sum_together(const Context& context) const {
+    for (Index number = 0; number < blocks_; ++number) {
+      const Block block = block_at(number, context.team.shared_scratch());
+      const Range rows{0, block.tiles.size()};
+      const double cycles = 0.7 * rows.size() * (tiling_.x.channels + tiling_.y.channels) * tiling_.positions;
+      const Index tasks = target_.tasks_for(cycles, rows.size());
+      context.team.for_each(tasks, [&](Index task, char*) { transform(context, block, rows.part(task, tasks)); });
+      context.team.for_each(tiling_.positions * filter_runs_,
+                            [&](Index task, char* scratch) { multiply(context, block, task, scratch); });
+    }
   }
 
-  void restore(const Context& context) const {
-    const Index channels = tiling_.x.channels;
-    context.team.for_each(tiling_.y.channels, [&](Index filter, char* scratch) {
+  void transform(const Context& context, const Block& block, Range rows) const {
+    const Image &x = tiling_.x, &y = tiling_.y;
+    const float* pixels[max_positions];
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const Pixel corner = tiling_.corner(block.tiles.begin + row);
+      tiling_.list_inputs(context.data(x.address), corner, pixels);
+      kernels_.transform_input(pixels, tiling_.tile * x.pixel_stride, 0, x.channels, inputs_.at(block.scratch, 0, row),
+                               inputs_.position_stride);
+      tiling_.list_outputs(context.data(y.address), corner, pixels);
+      kernels_.transform_output_grad(pixels, tiling_.tile * y.pixel_stride, 0, y.channels,
+                                     grads_.at(block.scratch, 0, row), grads_.position_stride);
+    }
+  }
+
+  // A task is one run of filters at one position.
+  void multiply(const Context& context, const Block& block, Index task, char* scratch) const {
+    const Index position = task / filter_runs_, run = task % filter_runs_, tiles = block.tiles.size();
+    const Range filters = Range{0, tiling_.y.channels}.part(run, filter_runs_);
+    float** sums = sum_table_.in(scratch);
+    for (Index i = 0; i < filters.size(); ++i) {
+      sums[i] = sums_.at(context.team.shared_scratch(), block.part * tiling_.positions + position, filters.begin + i);
+    }
+    const auto next_position = [&](const Stage& stage) {
+      const Range share = Range{0, tiles * stage.row_stride}.part(run, filter_runs_);
+      return avx::Span{stage.at(block.scratch, std::min(position + 1, tiling_.positions - 1), 0) + share.begin,
+                       share.size()};
+    };
+    const avx::TransposedProduct product{{grads_.at(block.scratch, position, 0) + filters.begin, grads_.row_stride},
+                                         {inputs_.at(block.scratch, position, 0), inputs_.row_stride},
+                                         sums,
+                                         filters.size(),
+                                         round_up(tiling_.x.channels, target_.kernels.lanes),
+                                         tiles,
+                                         !block.is_first,
+                                         {next_position(grads_), next_position(inputs_)}};
+    product.run(target_.kernels.gemm);
+  }
+
+  void restore(const Context& context, Index filter, char* scratch) const {
+    const ElementwiseKernels& elementwise = target_.kernels.elementwise;
+    const Index channels = tiling_.x.channels, stride = sums_.row_stride;
+    float* total = taps_.in(scratch);
+    for (Index part = 0; part < parts_; ++part) {
       float* taps[9];
-      for (Index tap = 0; tap < 9; ++tap) taps[tap] = taps_.in(scratch) + tap * sums_.row_stride;
-      kernels_.restore_weight_grad(sums_.at(context, 0, filter), sums_.position_stride, taps, channels);
-      float* out = context.data(weights_.address) + filter * channels * 9;
-      target_.kernels.elementwise.copy_block(taps[0], 1, sums_.row_stride, out, 9, channels, 9);
-    });
+      for (Index tap = 0; tap < 9; ++tap) taps[tap] = total + (part > 0 ? 9 + tap : tap) * stride;
+      const float* sums = sums_.at(context.team.shared_scratch(), part * tiling_.positions, filter);
+      kernels_.restore_weight_grad(sums, sums_.position_stride, taps, channels);
+      if (part > 0) elementwise.accumulate(Op::add, taps[0], total, 9 * stride);
+    }
+    elementwise.copy_block(total, 1, stride, context.data(weights_.address) + filter * channels * 9, 9, channels, 9);
   }
 
   Target target_;
   const WinogradKernels& kernels_;
   Tiling tiling_;
   Image weights_;
-  Index blocks_, filter_parts_;
+  Index parts_, blocks_, filter_runs_;
   Stage inputs_, grads_, sums_;
   Region<float*> sum_table_;
   Region<float> taps_;

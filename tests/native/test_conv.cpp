@@ -146,8 +146,9 @@ void winograd_is_accurate(Rig& rig) {
   constexpr double tolerance = 2e-5;
   const auto axis = [&] { return Axis{3, 1, 1, rig.between(-1, 2), rig.between(0, 2)}; };
   const Window window{axis(), axis()};
-  const Index inputs = rig.one_of({1, 3, 17, 33}), outputs = awkward_channels(rig);
-  const ConvCase conv(rig, window, 1, inputs, outputs, 14);
+  const bool large = rig.between(0, 2) == 0;  // enough tiles for several blocks
+  const Index inputs = large ? 3 : rig.one_of({1, 3, 17, 33}), outputs = large ? 2 : awkward_channels(rig);
+  const ConvCase conv(rig, window, 1, inputs, outputs, large ? 90 : 14);
   for (Index tile : {2, 4, 6}) {
     const std::string name = "F(" + std::to_string(tile) + ",3)";
     const Tensor packed = rig.dense({nnpack::winograd_weights_size(rig.target, outputs, inputs, tile)});

@@ -20,6 +20,13 @@ struct Prefetcher {
   }
 };
 
+// Into L2 only: the rows of a tile are often a power of two apart, and would evict one another from L1.
+ANYCONV_INLINE void prefetch_next_panel(const float* row, Index column) {
+  constexpr Index width = tile_vectors * lanes, line = line_bytes / sizeof(float);
+  ANYCONV_UNROLL
+  for (Index i = 0; i < width; i += line) prefetch(row, column + width + i);
+}
+
 template <int Rows, int Vectors, bool Partial>
 ANYCONV_INLINE void finish_tile(const PanelProduct& product, Index row, Vec (&sums)[Rows][Vectors]) {
   const Finish& finish = product.finish;
@@ -114,8 +121,8 @@ void multiply_tiles(const PanelProduct& product, Index row, Index tiles, Prefetc
     for (int i = 0; i < Rows; ++i) {
       ANYCONV_UNROLL
       for (int j = 0; j < Vectors; ++j) sums[i][j] = Vec{};
-      __builtin_prefetch(product.out[row + i] + product.column, 1);
-      if (product.finish.addend) __builtin_prefetch(product.finish.addend[row + i] + product.column);
+      prefetch_next_panel(product.out[row + i], product.column);
+      if (product.finish.addend) prefetch_next_panel(product.finish.addend[row + i], product.column);
     }
     if constexpr (Packed) {
       sum_over_taps(product, row, prefetcher, sums);

@@ -94,9 +94,7 @@ class Algorithm(ABC):
 
     def add_packing(self, builder: Builder, machine: Machine, selection: Selection, weight: View) -> View:
         packed = builder.scratch((self.packed_size(machine.target, selection.of(weight).shape),))
-        builder.add(
-            Kernel(_prepare_packing, (self.packing(), selection), machine.instruction_set), [weight], [packed], "pack"
-        )
+        builder.add(Kernel(_prepare_packing, (self.packing(), selection)), [weight], [packed], "pack")
         return packed
 
 
@@ -125,17 +123,20 @@ class Phase(NamedTuple):
 
 
 def phases(node: Node) -> Iterator[Phase]:
+    """If some pixels are reached by no tap, a first phase without taps covers the whole image."""
     window: Window = node.attrs["window"]
     groups: int = node.attrs["groups"]
     if node.op is CONV:
-        yield Phase(
-            window,
-            Selection(groups, range(window.kernel[0]), range(window.kernel[1])),
-            range(window.output[0]),
-            range(window.output[1]),
-        )
+        everything = Selection(groups, range(window.kernel[0]), range(window.kernel[1]))
+        yield Phase(window, everything, range(window.output[0]), range(window.output[1]))
         return
-    for rows, columns in itertools.product(_axis_phases(window, 0), _axis_phases(window, 1)):
+    down, across = list(_axis_phases(window, 0)), list(_axis_phases(window, 1))
+    if len(down) * len(across) < math.prod(map(min, window.stride, window.input)):
+        nothing = Selection(groups, range(0), range(0))
+        yield Phase(
+            Window(window.output, window.input, (0, 0)), nothing, range(window.input[0]), range(window.input[1])
+        )
+    for rows, columns in itertools.product(down, across):
         part = Window(
             input=window.output,
             output=(len(rows.positions), len(columns.positions)),
@@ -159,16 +160,11 @@ def _axis_phases(window: Window, axis: int) -> Iterator[_AxisPhase]:
     """Tap k carries output (position + pad - k * dilation) / stride to an input position, where that is whole."""
     size, stride, dilation, pad = window.input[axis], window.stride[axis], window.dilation[axis], window.pad_begin[axis]
     common = math.gcd(stride, dilation)
-    for first in range(min(stride, size)):
-        positions = range(first, size, stride)
-        last = next(
-            (k for k in reversed(range(window.kernel[axis])) if (first + pad - k * dilation) % stride == 0), None
-        )
-        if last is None:
-            yield _AxisPhase(positions, range(0), 1, 0)
-        else:
-            taps = range(last, -1, -stride // common)
-            yield _AxisPhase(positions, taps, dilation // common, (last * dilation - first - pad) // stride)
+    period = stride // common  # taps this far apart reach the same positions
+    for last in range(window.kernel[axis])[-period:]:
+        skipped, first = divmod(last * dilation - pad, stride)
+        if first < size:
+            yield _AxisPhase(range(first, size, stride), range(last, -1, -period), dilation // common, skipped)
 
 
 def correlation_claim(

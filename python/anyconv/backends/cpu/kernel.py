@@ -19,7 +19,6 @@ class Kernel(NamedTuple):
 
     prepare: Callable[..., _native.Step]
     arguments: tuple[Hashable, ...] = ()
-    packed_for: str = ""  # the instruction set, where the layout of what the step writes depends on it
 
 
 class Linker(NamedTuple):

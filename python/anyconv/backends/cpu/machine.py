@@ -30,7 +30,6 @@ class Machine:
     """Estimates need only rank the claims on one node, so they assume a typical core."""
 
     def __init__(self, instruction_set: str, threads: int) -> None:
-        self.instruction_set = instruction_set
         self.target = _native.Target(instruction_set, threads)
         self.threads, self.lanes, self.cache_bytes = threads, self.target.lanes, self.target.cache_bytes
 

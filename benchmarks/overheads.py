@@ -1,0 +1,125 @@
+"""Times all but the kernels: importing, loading, planning and calling; and how time and memory grow with the image.
+
+Each measurement runs in a new process. Where there is a peer, it is ONNX Runtime, and the two take turns.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import multiprocessing
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engines import ENGINES, Array
+
+BOTH = ("anyconv", "onnxruntime")
+LIBRARIES = {"anyconv": ("anyconv.session", "anyconv.onnx.reader", "platformdirs"), "onnxruntime": ("onnxruntime",)}
+
+
+def _image(side: int) -> Array:
+    return np.random.default_rng(0).standard_normal((1, 3, side, side), np.float32)
+
+
+def _seconds(work: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def _peak_megabytes() -> float:
+    status = Path("/proc/self/status")
+    if status.exists():  # Linux hands ru_maxrss down from the parent
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1e3
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def _write_models(large: Path, tiny: Path) -> None:
+    import anyconv as ac
+
+    ac.save(ac.models.resnet50(), large, input_shapes=[(1, 3, "height", "width")])
+    ac.save(ac.Sequential(ac.layers.Conv2d(3, 8, 3), ac.layers.ReLU()), tiny, input_shapes=[(1, 3, 8, 8)])
+
+
+def _start(engine: str, path: Path, threads: int) -> tuple[float, float]:
+    for library in LIBRARIES[engine]:
+        importlib.import_module(library)
+    x = _image(224)
+    return 1e3 * _seconds(lambda: ENGINES[engine](path, threads)(x)), _peak_megabytes()
+
+
+def _call(engine: str, path: Path, threads: int) -> tuple[float]:
+    run, x = ENGINES[engine](path, threads), _image(8)
+    return (1e6 * statistics.median(_seconds(run, x) for _ in range(20_000)),)
+
+
+def _replan(path: Path, threads: int) -> tuple[float]:
+    import anyconv as ac
+
+    session = ac.Session(path, threads=threads)
+    session.run(_image(224))
+    return (1e3 * statistics.median(_seconds(session.explain, _image(side)) for side in range(200, 211)),)
+
+
+def _at_size(side: int, path: Path, threads: int) -> tuple[float, float]:
+    """The time of a run, and the working memory of its plan."""
+    import anyconv as ac
+
+    session, x = ac.Session(path, threads=threads), _image(side)
+    arenas = session._runner.inference([x])[0].routine.arenas
+    return 1e3 * statistics.median(_seconds(session.run, x) for _ in range(3)), sum(size for _, size in arenas) / 1e6
+
+
+def _import(statement: str) -> tuple[float]:
+    code = f"import numpy, time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+    with tempfile.TemporaryDirectory() as bytecode:  # the first run compiles it, as an installer does
+        command = [sys.executable, "-E", "-X", f"pycache_prefix={bytecode}", "-c", code]
+        return (1e3 * [float(subprocess.check_output(command)) for _ in range(2)][-1],)
+
+
+def _in_new_process(work: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
+
+
+def report(labels: Sequence[str], work: Callable[..., Any], cases: Sequence[Sequence[object]], rounds: int) -> None:
+    """A line for each figure that `work` returns: its median for each case, and the ratio of two cases."""
+    medians = np.median([[_in_new_process(work, *case) for case in cases] for _ in range(rounds)], axis=0)
+    for label, figures in zip(labels, medians.T, strict=True):
+        ratio = f"{figures[0] / figures[1]:>9.2f}x" if len(figures) == 2 else ""
+        print(f"{label:<48}" + "".join(f"{figure:>13.1f}" for figure in figures) + ratio, flush=True)
+
+
+def main() -> None:
+    from anyconv.backends.cpu import host_engine
+    from anyconv.backends.cpu.machine import choose_threads
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds, threads = parser.parse_args().rounds, choose_threads(None)
+    with tempfile.TemporaryDirectory() as folder:
+        large, tiny = Path(folder, "resnet50.onnx"), Path(folder, "tiny.onnx")
+        _in_new_process(_write_models, large, tiny)
+        print(f"{host_engine().identity}; medians\n\n{'':<48}{'anyconv':>13}{'onnxruntime':>13}{'ratio':>10}")
+        labels = ["ResNet-50: load and first run, ms", "ResNet-50: peak memory of the process, MB"]
+        report(labels, _start, [(engine, large, threads) for engine in BOTH], rounds)
+        report(["one 8x8 convolution: a run, µs"], _call, [(engine, tiny, threads) for engine in BOTH], rounds)
+        report(["ResNet-50: planning for a new size, ms"], _replan, [(large, threads)], rounds)
+        report(["import anyconv, after NumPy, ms"], _import, [("import anyconv",)], rounds)
+        report(["the same, with all of its parts, ms"], _import, [("from anyconv import *",)], rounds)
+        print(f"\n{'ResNet-50 at ten times the pixels':<48}{'708x708':>13}{'224x224':>13}{'ratio':>10}")
+        report(["a run, ms", "working memory, MB"], _at_size, [(side, large, threads) for side in (708, 224)], rounds)
+
+
+if __name__ == "__main__":
+    main()
