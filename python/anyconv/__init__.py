@@ -4,27 +4,63 @@ Public are the names below, and those in the `__all__` of `layers`, `losses`, `m
 module is internal.
 """
 
-from . import layers, losses, models, ops, optim
-from .backends import BackendType
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from . import _native as _native  # a broken installation shows at once
 from .errors import DeviceError, Error, ModelError, ShapeError, UnsupportedError
-from .graph import Edge, Parameter
-from .hardware import (
-    AvxDevice,
-    CPUDevice,
-    Device,
-    DeviceType,
-    GPUDevice,
-    NNPackDevice,
-    OpenCLDevice,
-    TinyCNNDevice,
-    devices,
-)
-from .layers.containers import Sequential
-from .layers.layer import Layer
-from .onnx import load
-from .randomness import seed
-from .saving import save
-from .session import Session
+
+_SUBMODULES = ("layers", "losses", "models", "ops", "optim")
+_HOMES = {
+    "backends": ("BackendType",),
+    "graph": ("Edge", "Parameter"),
+    "hardware": (
+        *("AvxDevice", "CPUDevice", "Device", "DeviceType", "GPUDevice"),
+        *("NNPackDevice", "OpenCLDevice", "TinyCNNDevice", "devices"),
+    ),
+    "layers.containers": ("Sequential",),
+    "layers.layer": ("Layer",),
+    "onnx": ("load",),
+    "randomness": ("seed",),
+    "saving": ("save",),
+    "session": ("Session",),
+}
+
+if TYPE_CHECKING:
+    from . import layers, losses, models, ops, optim
+    from .backends import BackendType
+    from .graph import Edge, Parameter
+    from .hardware import (
+        AvxDevice,
+        CPUDevice,
+        Device,
+        DeviceType,
+        GPUDevice,
+        NNPackDevice,
+        OpenCLDevice,
+        TinyCNNDevice,
+        devices,
+    )
+    from .layers.containers import Sequential
+    from .layers.layer import Layer
+    from .onnx import load
+    from .randomness import seed
+    from .saving import save
+    from .session import Session
+else:
+
+    def __getattr__(name: str) -> object:
+        """Each part is imported on first use, so a program pays only for those that it needs."""
+        if name in _SUBMODULES:
+            return import_module(f".{name}", __name__)
+        for module, names in _HOMES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(f".{module}", __name__), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
 
 __version__ = "0.1.0"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +14,7 @@ PathLike = str | os.PathLike[str]
 def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yields a temporary path to write. It replaces `path` only if the block ends well and the bytes reach the disk."""
     target = Path(path).resolve()
-    temporary = target.with_name(f".{target.name[:64]}.{secrets.token_hex(6)}.tmp")
+    temporary = target.with_name(f".{target.name[:64]}.{os.urandom(6).hex()}.tmp")
     try:
         temporary.touch(exist_ok=False)
     except OSError as error:

@@ -75,7 +75,7 @@ class BinaryCrossEntropy(_Loss):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy(_Loss):
-    """Cross-entropy of logits (batch, classes, ...) against labels (batch, ...), or probabilities of the logits' shape."""
+    """Cross-entropy of logits (batch, classes, ...) against labels (batch, ...), or against probabilities."""
 
     weight: Sequence[float] | None = None  # one for each class
     ignore_index: int = DEFAULT_IGNORE_INDEX
@@ -128,8 +128,8 @@ def _warn_of_softmax(logits: Edge) -> None:
         if logits not in node.outputs:
             continue
         if node.op is SOFTMAX:
-            named = [name for name, edge in current_tape().named.items() if _feeds(edge, node.inputs[0])]
-            remedy = f'Take it off with model.cut(outputs=["{named[-1]}"]).' if named else "Leave it out of the model."
+            named = [name for (_, name), edge in current_tape().named.items() if _feeds(edge, node.inputs[0])]
+            remedy = f'Take it off with .cut(outputs=["{named[0]}"]).' if named else "Leave it out of the model."
             warnings.warn(
                 f"CrossEntropy takes logits, but the model ends in Softmax, so it will hardly learn. {remedy}",
                 stacklevel=2,

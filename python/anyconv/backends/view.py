@@ -43,6 +43,11 @@ class View(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def distinct_elements(self) -> int:
+        """The size, without what a broadcast repeats."""
+        return math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+
+    @property
     def order(self) -> tuple[int, ...]:
         """The axes from the largest stride to the smallest."""
         return tuple(sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis])))
@@ -62,7 +67,8 @@ class View(NamedTuple):
         return pixel >= channels and self._has_strides((height * width * pixel, 1, width * pixel, pixel))
 
     def _has_strides(self, strides: Sequence[int]) -> bool:
-        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, strides, strict=True))
+        triples = zip(self.shape, self.strides, strides, strict=True)
+        return self.strides == strides or all(size == 1 or own == other for size, own, other in triples)
 
     def permuted(self, order: Sequence[int]) -> View:
         return self._replace(
@@ -95,7 +101,7 @@ class View(NamedTuple):
             strides[axis] = stride
             remaining //= shape[axis]
             stride *= shape[axis]
-        return self._replace(shape=shape, strides=tuple(strides))
+        return View(self.buffer, self.dtype, shape, tuple(strides), self.offset)
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> tuple[int, ...]:

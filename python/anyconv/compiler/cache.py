@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 
 
 class BoundedCache(Generic[Key, Item]):
-    """Takes no lock, so a fork cannot leave it locked. Threads that miss at once each make the item, and one is kept."""
+    """Has no lock for a fork to leave locked. Threads that miss at once each make the item, and one is kept."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

@@ -11,6 +11,8 @@ from ..ops.primitives import CONV, CONV_INPUT_GRAD, MAP, MATMUL
 from ..ops.primitives.views import PERMUTE, RESHAPE, permute, reshape
 from .rewriting import rewrite
 
+PRODUCTS = (CONV, CONV_INPUT_GRAD, MATMUL)
+
 
 @dataclass
 class Neighbours:
@@ -59,7 +61,7 @@ def _moved_before_view(graph: Graph, node: Node, edge: Edge) -> list[Node] | Non
         return None
     source = view.inputs[0]
     product = graph.prev(source)
-    if product is None or product.op not in (CONV, CONV_INPUT_GRAD, MATMUL) or not graph.only_reader(source):
+    if product is None or product.op not in PRODUCTS or not graph.only_reader(source):
         return None
     shapes = {operand: (1,) * (edge.ndim - operand.ndim) + operand.shape for operand in node.inputs}
     if view.op is RESHAPE:

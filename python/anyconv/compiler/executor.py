@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from ..graph import HOST, Array, Block, Space, State, Value
 from ..graph.arrays import clean
@@ -71,7 +72,7 @@ class Executor:
                 runs.append(plan.routine.time(binding.bound, blocks))
         finally:
             self._idle_arenas.append(arenas)
-        medians = [statistics.median(times) for times in zip(*runs, strict=True)]
+        medians = np.median(runs, axis=0).tolist()
         timed = zip(plan.rows, medians, plan.flops, strict=True)
         return Profile([TimedRow(**vars(row), seconds=median, flops=flops) for row, median, flops in timed])
 

@@ -11,6 +11,7 @@ from ..ops.primitives import MAP, Instruction, Program, Result
 from ..ops.primitives.program import MAX_INSTRUCTIONS, MAX_OPERANDS
 from ..ops.primitives.reduction import MAX, SUM
 from ..ops.primitives.scalar import CAST, Function, single_value
+from .epilogues import PRODUCTS
 
 _REDUCTIONS: dict[Primitive, Literal["sum", "max"]] = {SUM: "sum", MAX: "max"}
 
@@ -53,6 +54,7 @@ def fuse(graph: Graph, static: Container[Edge]) -> Graph:
     groups: dict[Node, _Group] = {}
     positions: dict[Node, int] = {}
     last_reduction: _Group | None = None
+    after_products = _after_products(graph)
     for position in reversed(range(len(graph.nodes))):
         node = graph.nodes[position]
         positions[node] = position
@@ -63,6 +65,8 @@ def fuse(graph: Graph, static: Container[Edge]) -> Graph:
         first_reader = min(readers, key=positions.__getitem__, default=None)
         if not reduces:
             group = groups.get(first_reader) if first_reader else None
+            if group is not None and group.axes and node in after_products:
+                group = None
         elif last_reduction and (first_reader is None or positions[first_reader] > last_reduction.position):
             is_sibling = last_reduction.axes == axes and last_reduction.nodes[0].origin == node.origin
             group = last_reduction if is_sibling else None
@@ -80,6 +84,17 @@ def fuse(graph: Graph, static: Container[Edge]) -> Graph:
 
     last_nodes = (node for node in graph.nodes if node not in groups or groups[node].nodes[0] is node)
     return Graph([_as_map(groups[node]) if node in groups else node for node in last_nodes], graph.outputs)
+
+
+def _after_products(graph: Graph) -> set[Node]:
+    """The functions that could be a product's epilogue. That costs no pass at all, so they stay out of reductions."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if node.op in PRODUCTS or node in found:
+            readers = graph.next(node.output)
+            if all(isinstance(reader.op, Function) and reader.output.shape == node.output.shape for reader in readers):
+                found.update(readers)
+    return found
 
 
 def _may_join(node: Node, shape: Shape, group: _Group, static: Container[Edge]) -> bool:

@@ -1,7 +1,7 @@
 """Gives every edge a view, and has the chosen implementations emit their steps.
 
-Reshapes, permutations, slices and broadcasts only change a view. Copies, within a device or between two, are added where
-a kernel needs its input to lie otherwise. The inputs of a concatenation are written straight into its output.
+Reshapes, permutations, slices and broadcasts only change a view. Copies, within a device or between two, are added
+where a kernel needs its input to lie otherwise. A concatenation's inputs are written straight into its output.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def _stored_once(constant: Constant) -> Value:
 
 def _suits(view: View, layout: Layout) -> bool:
     if layout is Layout.ANY:
-        return all(stride >= 0 for stride in view.strides)
+        return min(view.strides, default=0) >= 0
     return view.is_image() if layout is Layout.IMAGE else view.is_dense()
 
 
@@ -60,12 +60,10 @@ def _order_of(view: View) -> Order:
 
 def _followed_order(shape: Shape, views: Sequence[View]) -> Order:
     """The order in which most of the largest views lie. Images go channels-last unless outvoted."""
-    ranked = [
-        v
-        for v in views
-        if len(v.shape) == len(shape) and all(s or n == 1 for n, s in zip(v.shape, v.strides, strict=True))
-    ]
-    votes = [_order_of(view) for view in ranked if view.size >= math.prod(shape)]
+    if len(shape) < 2:
+        return None
+    size = math.prod(shape)
+    votes = [_order_of(view) for view in views if len(view.shape) == len(shape) and view.distinct_elements >= size]
     default = CHANNELS_LAST if len(shape) == 4 else None
     return max([default, *votes], key=votes.count)
 
@@ -133,7 +131,7 @@ class Scheduler:
         return view
 
     def write(self, edge: Edge, layout: Layout = Layout.ANY) -> View:
-        order = CHANNELS_LAST if layout is Layout.IMAGE else None
+        order: Order = CHANNELS_LAST if layout is Layout.IMAGE else None
         if layout is Layout.ANY:
             order = _followed_order(edge.shape, self._reads)
         view = self._room_for(edge, self._space, order, layout)

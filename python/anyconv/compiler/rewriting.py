@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from ..graph import Edge, Graph, Node, Tape
 from ..ops.primitives.views import RESHAPE
@@ -20,15 +19,11 @@ def rewrite(node: Node, build: Callable[[], Edge | Sequence[Edge]], parts: tuple
             renamed[new] = old
         else:
             tape.nodes.append(Node(RESHAPE, (new,), (old,), {"shape": old.shape}, node.origin, ()))
-    return [
-        replace(
-            new,
-            inputs=tuple(renamed.get(edge, edge) for edge in new.inputs),
-            outputs=tuple(renamed.get(edge, edge) for edge in new.outputs),
-            parts=parts or node.parts,
-        )
-        for new in tape.nodes
-    ]
+    for fresh in tape.nodes:  # which nobody else has seen yet
+        fresh.inputs = tuple(map(renamed.get, fresh.inputs, fresh.inputs))
+        fresh.outputs = tuple(map(renamed.get, fresh.outputs, fresh.outputs))
+        fresh.parts = parts or node.parts
+    return tape.nodes
 
 
 def expand(graph: Graph) -> Graph:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..backends import BackendType, Claim, Engine, Refusal, Settings, Target, python
 from ..errors import UnsupportedError
 from ..graph import Edge, Graph, Node, Pin
-from ..ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
+from ..ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD, MAP
 from ..ops.primitives.views import ASSEMBLE, BROADCAST, PERMUTE, RESHAPE, SLICE
 from . import tunings
 from .epilogues import Neighbours
@@ -58,7 +58,7 @@ def signature(node: Node, neighbours: Neighbours) -> str:
 class _Selector:
     def __init__(self, neighbours: Neighbours, placement: Placement) -> None:
         self.neighbours, self.placement = neighbours, placement
-        self.engines: dict[Target, Engine] = {}
+        self.engines: dict[Target, tuple[Engine, Mapping[str, str]]] = {}  # each with its tuned winners
 
     def choose(self, node: Node) -> tuple[Choice, bool]:
         """The choice, and whether the node's pin decided it."""
@@ -94,14 +94,15 @@ class _Selector:
         """The best claim on the first target that has one."""
         for target in targets:
             if target not in self.engines:
-                self.engines[target] = self.placement.engine(target)
-            engine = self.engines[target]
+                engine = self.placement.engine(target)
+                self.engines[target] = engine, self.placement.tuned(engine)
+            engine, winners = self.engines[target]
             allowed = target.backends if backend is None else target.backends & {backend}
             choices = tuple(self._claims(node, engine, allowed, refused))
             if not choices:
                 continue
-            winners = self.placement.tuned(engine) if len(choices) > 1 else None
-            winner = winners.get(signature(node, self.neighbours)) if winners else None
+            is_tuned = winners and node.op is not MAP
+            winner = winners.get(signature(node, self.neighbours)) if is_tuned else None
             best = min(choices, key=lambda choice: (choice.name != winner, choice.claim.seconds))
             return Choice(node, engine, best.backend, best.claim, refused, choices)
         return None

@@ -1,87 +1,108 @@
-"""Patterns that are rewritten before autodiff gives every edge more readers."""
+"""Rewrites that come before autodiff gives every edge more readers."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 from ..graph import Edge, Graph, Node, Primitive
 from ..ops.primitives import CONV
-from ..ops.primitives.activations import SILU
-from ..ops.primitives.scalar import ADD, DIV, MUL, SIGMOID, SUB
-from ..ops.primitives.views import broadcast, reshape
+from ..ops.primitives.normalization import NORMALIZE
+from ..ops.primitives.scalar import ADD, AFFINE, DIV, MUL, SUB
+from ..ops.primitives.views import ASSEMBLE, RESHAPE, broadcast, concat, reshape
+from . import patterns
 from .rewriting import rewrite
+from .scope import Scope, operands
 
 
-class _Scope:
-    """What a rule may ask: who reads an edge in the original graph, and who writes it in the new one."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.static = graph.static_edges()
-        self.writers: dict[Edge, Node] = {}
-
-    def absorbable(self, edge: Edge, op: Primitive) -> Node | None:
-        """The writer of `edge`, if it is an `op` and the edge has one reader only."""
-        writer = self.writers.get(edge)
-        return writer if writer and writer.op is op and self.graph.only_reader(edge) else None
+def _in_place_of(node: Node, absorber: Node, build: Callable[[], Edge]) -> list[Node]:
+    """`absorber`, rebuilt to compute `node` as well."""
+    parts = tuple(dict.fromkeys(absorber.parts + node.parts))
+    return rewrite(Node(absorber.op, (), node.outputs, {}, absorber.origin, parts), build)
 
 
-def _fold_into_convolution(node: Node, scope: _Scope) -> list[Node] | None:
+def _fold_into_convolution(node: Node, scope: Scope) -> list[Node] | None:
     """A per-channel scale or shift after a convolution goes into its weight and bias: BatchNorm, or a bias as Add.
 
     The new weight is only a recipe of the old, so a weight that is shared, or trained, stays as it is.
     """
-    orders = [node.inputs, node.inputs[::-1]] if node.op in (ADD, MUL) else [node.inputs]
-    for image, operand in orders:
+    for image, *terms in operands(node):
         conv = scope.absorbable(image, CONV)
-        if conv is None or operand not in scope.static or not conv.origin.may_absorb(node.origin):
+        if conv is None or not conv.origin.may_absorb(node.origin) or node.output.shape != image.shape:
             continue
-        batch, channels, *pixels = (1,) * (4 - operand.ndim) + operand.shape
-        is_per_channel = node.output.shape == image.shape and [batch, *pixels] == [1, 1, 1]
-        if is_per_channel and scope.static.issuperset(conv.inputs[1:]):
-            return _folded(conv, node, operand, channels)
+        if all(map(_is_per_channel, terms)) and scope.static.issuperset((*terms, *conv.inputs[1:])):
+            ops = (MUL, ADD) if node.op is AFFINE else (node.op,)
+            return _in_place_of(node, conv, partial(_folded, conv, list(zip(ops, terms, strict=True)), scope))
     return None
 
 
-def _folded(conv: Node, node: Node, operand: Edge, channels: int) -> list[Node]:
-    def build() -> Edge:
-        x, weight, *bias = conv.inputs
-        vector = broadcast(reshape(operand, (channels,)), weight.shape[:1])
-        if node.op in (MUL, DIV):
-            weight = node.op(weight, reshape(vector, (weight.shape[0], 1, 1, 1)))
+def _is_per_channel(term: Edge) -> bool:
+    batch, _, *pixels = (1,) * (4 - term.ndim) + term.shape
+    return [batch, *pixels] == [1, 1, 1]
+
+
+def _folded(conv: Node, steps: list[tuple[Primitive, Edge]], scope: Scope) -> Edge:
+    x, weight, *bias = conv.inputs
+    for op, term in steps:
+        reshaped = scope.writer(term, RESHAPE)  # most terms were vectors to begin with
+        vector = reshape(reshaped.inputs[0] if reshaped else term, (math.prod(term.shape),))
+        vector = broadcast(vector, weight.shape[:1])
+        if op in (MUL, DIV):
+            weight = op(weight, reshape(vector, (weight.shape[0], 1, 1, 1)))
         if bias:
-            bias = [node.op(bias[0], vector)]
-        elif node.op in (ADD, SUB):
-            bias = [vector if node.op is ADD else -vector]
-        return CONV(x, weight, *bias, **conv.attrs)
-
-    template = Node(CONV, (), node.outputs, {}, conv.origin, tuple(dict.fromkeys(conv.parts + node.parts)))
-    return rewrite(template, build)
+            bias = [op(bias[0], vector)]
+        elif op in (ADD, SUB):
+            bias = [vector if op is ADD else -vector]
+    return CONV(x, weight, *bias, **conv.attrs)
 
 
-def _recognise_silu(node: Node, scope: _Scope) -> list[Node] | None:
-    for x, gate in (node.inputs, node.inputs[::-1]):
-        sigmoid = scope.absorbable(gate, SIGMOID)
-        if sigmoid is not None and sigmoid.inputs[0] is x:
-            return rewrite(node, lambda: SILU(sigmoid.inputs[0]), ("silu",))  # noqa: B023 (called at once)
+def _fold_into_normalization(node: Node, scope: Scope) -> list[Node] | None:
+    """A scale or shift by weights, after a normalisation whose statistics nobody reads, becomes its own."""
+    for y, operand in operands(node):
+        norm = scope.absorbable(y, NORMALIZE)
+        if norm is None or y is not norm.output or operand not in scope.static or node.output.shape != y.shape:
+            continue
+        if norm.origin.may_absorb(node.origin) and not any(map(scope.graph.next, norm.outputs[1:])):
+            return _in_place_of(node, norm, partial(_rescaled, norm, node.op, operand))
     return None
 
 
-_RULES: dict[Primitive, list[Callable[[Node, _Scope], list[Node] | None]]] = {
-    ADD: [_fold_into_convolution],
+def _rescaled(norm: Node, op: Primitive, operand: Edge) -> Edge:
+    x, scale, bias = norm.inputs
+    return NORMALIZE(x, scale * operand if op is MUL else scale, op(bias, operand), **norm.attrs)
+
+
+def _extend_concatenation(node: Node, scope: Scope) -> list[Node] | None:
+    """cat(a, b, c) becomes cat(cat(a, b), c) if that exists, so that a DenseNet block fills one buffer in place."""
+    first = node.inputs[0].shape
+    axes = [axis for axis, size in enumerate(node.output.shape) if size != first[axis]]
+    if node.attrs["fill"] is not None or len(axes) != 1:
+        return None
+    scope.concatenations[axes[0], node.inputs] = node.output
+    earlier = scope.concatenations.get((axes[0], node.inputs[:-1]))
+    return None if earlier is None else rewrite(node, partial(concat, [earlier, node.inputs[-1]], axes[0]))
+
+
+_RULES: dict[Primitive, list[Callable[[Node, Scope], list[Node] | None]]] = {
+    ADD: [_fold_into_convolution, _fold_into_normalization],
+    AFFINE: [_fold_into_convolution],
     SUB: [_fold_into_convolution],
-    MUL: [_fold_into_convolution, _recognise_silu],
-    DIV: [_fold_into_convolution],
+    MUL: [_fold_into_convolution, _fold_into_normalization, patterns.silu, patterns.gelu],
+    DIV: [_fold_into_convolution, patterns.layer_norm],
+    ASSEMBLE: [_extend_concatenation],
 }
 
 
 def simplify(graph: Graph) -> Graph:
-    scope, nodes = _Scope(graph), []
+    scope, nodes = Scope(graph), []
     for node in graph.nodes:
-        replacement = next(filter(None, (rule(node, scope) for rule in _RULES.get(node.op, ()))), [node])
+        replacement = [node]
+        for rule in _RULES.get(node.op, ()):
+            if (rewritten := rule(node, scope)) is not None:
+                replacement = rewritten
+                break
         for new in replacement:
-            scope.writers.update(dict.fromkeys(new.outputs, new))
-            if scope.static.issuperset(new.inputs):
-                scope.static.update(new.outputs)
+            scope.add(new)
         nodes += replacement
     return Graph(nodes, graph.outputs)

@@ -13,6 +13,7 @@ import numpy as np
 from ..backends import Engine, Target
 from ..errors import DeviceError, ModelError
 from ..graph import FLOAT, Array, Edge, Graph, Node, Origin, State
+from ..ops.primitives import MAP
 from ..ops.primitives.views import PERMUTE
 from . import tunings
 from .epilogues import Neighbours
@@ -20,7 +21,7 @@ from .executor import Executor
 from .plan import Computation, choose, make_plan
 from .selection import Choice, Placement, signature
 
-# By effort: how many times the best estimate a claim's own may be and still get timed, and the seconds spent timing each.
+# By effort: the factor over the best estimate up to which a claim is timed, and the seconds spent on each.
 _EFFORTS = {1: (2.0, 0.01), 2: (4.0, 0.03), 3: (math.inf, 0.1)}
 _TOLERANCE = 1e-3  # in relative L2, between two claims: far above rounding, and below any fault in indexing
 _MARGIN = 0.98  # a claim must beat the default by this factor, so that noise changes nothing
@@ -35,7 +36,7 @@ def tune(computation: Computation, placement: Placement, effort: int, seconds: f
     neighbours = Neighbours(graph, static, set())
     alike: dict[tuple[Engine, str], list[Choice]] = {}
     for choice in choices.values():
-        if len(choice.rivals) > 1:
+        if len(choice.rivals) > 1 and choice.node.op is not MAP:
             alike.setdefault((choice.engine, signature(choice.node, neighbours)), []).append(choice)
 
     winners: dict[Engine, dict[str, str]] = {}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +20,7 @@ revision = 0  # grows when results are added, which outdates plans
 
 def path_for(engine: Engine) -> Path:
     readable = re.sub(r"[^a-z0-9]+", "-", engine.identity.lower())[:48].strip("-")
-    return cache_directory() / "tuning" / f"{readable}-{hashlib.sha256(engine.identity.encode()).hexdigest()[:12]}.json"
+    return cache_directory() / "tuning" / f"{readable}-{zlib.crc32(engine.identity.encode()):08x}.json"
 
 
 def _read(path: Path) -> dict[str, str]:

@@ -18,14 +18,19 @@ class Graph:
         self._prev: dict[Edge, Node] = {}
         self._next: dict[Edge, list[Node]] = {edge: [] for edge in self.outputs}
         self.nodes: list[Node] = []
+        needed = self._next.keys()
         for node in reversed(nodes):
-            if not any(edge in self._next for edge in node.outputs):
+            if needed.isdisjoint(node.outputs):
                 continue
             self.nodes.append(node)
             for edge in node.outputs:
                 self._prev[edge] = node
-            for edge in dict.fromkeys(node.inputs):
-                self._next.setdefault(edge, []).append(node)
+            for edge in node.inputs:
+                readers = self._next.get(edge)
+                if not readers:
+                    self._next[edge] = [node]
+                elif readers[-1] is not node:
+                    readers.append(node)
         self.nodes.reverse()
         for readers in self._next.values():
             readers.reverse()
@@ -47,13 +52,12 @@ class Graph:
         return readers[0] if len(readers) == 1 and edge not in self._is_output else None
 
     def leaves(self) -> list[Edge]:
-        """The edges that no node computes, in the order of first use."""
-        used = [*(edge for node in self.nodes for edge in node.inputs), *self.outputs]
-        return [edge for edge in dict.fromkeys(used) if edge not in self._prev]
+        """The edges that no node computes."""
+        return [edge for edge in self._next if edge not in self._prev]
 
     def static_edges(self, changing: Container[Edge] = ()) -> set[Edge]:
         """The edges that depend only on Constants, and on States other than `changing`."""
-        static = {edge for edge in self.leaves() if isinstance(edge, (Constant, State)) and edge not in changing}
+        static: set[Edge] = {e for e in self.leaves() if isinstance(e, (Constant, State)) and e not in changing}
         for node in self.nodes:
             if static.issuperset(node.inputs):
                 static.update(node.outputs)

@@ -38,7 +38,7 @@ class Primitive:
         inferred = self.infer(*inputs, **attrs)
         if isinstance(inferred, Spec) and 0 in inferred.shape:  # so no kernel ever meets an empty tensor
             return (Constant(np.zeros(*inferred)),)
-        if isinstance(inferred, Spec) and self.evaluate is not None:
+        if isinstance(inferred, Spec) and self.evaluate is not None and isinstance(inputs[0], Constant):
             arrays = [edge.array for edge in inputs if isinstance(edge, Constant)]
             if len(arrays) == len(inputs):
                 with np.errstate(all="ignore"):

@@ -39,15 +39,15 @@ class Tape:
     updates: dict[State, Edge] = field(default_factory=dict)  # values that state takes when a training step ends
     counters: list[State] = field(default_factory=list)  # integer state that a training step adds 1 to, for each entry
     checks: list[tuple[Edge, Callable[[Array], None]]] = field(default_factory=list)  # each raises on bad contents
-    named: dict[str, Edge] = field(default_factory=dict)  # a loaded model's tensors
+    named: dict[tuple[str, str], Edge] = field(default_factory=dict)  # a loaded model's tensors, by (prefix, name)
     seed: Edge | None = None  # an input that differs in each run, made by the first random node
     streams: int = 0  # how many random nodes there are
 
     def fork(self) -> Tape:
         """A tape that goes on from this one and leaves it as it is."""
-        return Tape(
-            **{name: copy(value) if isinstance(value, (list, dict)) else value for name, value in vars(self).items()}
-        )
+        fork = copy(self)
+        vars(fork).update({name: copy(value) for name, value in vars(self).items() if isinstance(value, (list, dict))})
+        return fork
 
     @contextmanager
     def active(self) -> Iterator[Tape]:

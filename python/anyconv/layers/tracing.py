@@ -141,12 +141,12 @@ def trace(model: Layer, inputs: tuple[Edge, ...], tape: Tape) -> Trace:
 
 def _check_leaves(model: Layer, graph: Graph, inputs: set[Edge | None]) -> None:
     known = set(model._states().values())
-    for leaf in graph.leaves():
+    for leaf in set(graph.leaves()) - known - inputs:
         reader = next((str(node.origin) for node in graph.next(leaf)), model.layer_type)
-        if isinstance(leaf, Parameter) and leaf not in known:
+        if isinstance(leaf, Parameter):
             raise ModelError(
                 f"{reader} uses a Parameter that {model.layer_type} does not hold, so it would be neither trained nor "
                 "saved. Make each layer in __init__, and keep it as an attribute or in an ac.layers.ModuleList."
             )
-        if not isinstance(leaf, (State, Constant)) and leaf not in inputs:
+        if not isinstance(leaf, (State, Constant)):
             raise ModelError(f"{reader} uses an Edge that was kept from an earlier trace.")

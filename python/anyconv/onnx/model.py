@@ -64,7 +64,7 @@ class OnnxModel(Layer):
                     results = call.apply(operands)
                 summary.note_node(self, results, operands)
             edges.update(results)
-        tape.named.update({prefix + name: edge for name, edge in edges.items()})
+        tape.named.update({(prefix, name): edge for name, edge in edges.items()})
         outputs = tuple(edges[port.name] for port in network.outputs)
         return outputs[0] if len(outputs) == 1 else outputs
 

@@ -9,6 +9,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..graph import FLOAT, Constant, Edge, Origin, Parameter, Shape, State, Tape
+from ..graph.arrays import clean
+from ..graph.state import adopt
 from .network import Call, Network
 
 # The positions at which an operator takes weights and biases.
@@ -51,7 +53,9 @@ def with_parameters(network: Network) -> Network:
         for name in names & views.keys()
     }
     stored = {
-        name: kinds[name](edge.array) if name in kinds and isinstance(edge, Constant) and edge.dtype == FLOAT else edge
+        name: adopt(kinds[name], clean(edge.array, FLOAT))
+        if name in kinds and isinstance(edge, Constant) and edge.dtype == FLOAT
+        else edge
         for name, edge in network.stored.items()
     }
     return replace(network, stored=stored)

@@ -164,7 +164,8 @@ class Recorder:
     def _names_in_files(self, tape: Tape, inputs: set[str]) -> dict[str, str]:
         """The tensors of loaded models keep their names, so that `cut` finds them in the new file too."""
         new: dict[str, str] = {}
-        for name, edge in tape.named.items():
+        for (prefix, local_name), edge in tape.named.items():
+            name = prefix + local_name
             old = self._names.get(edge)
             if old and edge in self._lowered and old not in inputs and old not in new and old != name:
                 new[old] = self._free.fresh(name)

@@ -73,7 +73,7 @@ def slide_back(
     output_padding: Sizes,
     output_size: Sizes | None,
 ) -> Window:
-    """For a transposed convolution over `size`: the window of the convolution that goes from its output to its input."""
+    """For a transposed convolution over `size`: the window of the convolution from its output to its input."""
     axes = []
     for i, span in enumerate(_spans(kernel, strides, dilations, pads, auto_pad)):
         count, stride = int(size[i]), int(strides[i])

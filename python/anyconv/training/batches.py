@@ -70,7 +70,7 @@ class _Stream(Batches):
             yield _arrays(x, f"x in {self._what}"), _arrays(y, f"y in {self._what}")
         if is_empty and self._epochs:
             raise ShapeError(
-                f"There are no batches left in {self._what} after {self._epochs} epoch(s). A generator can be read only "
+                f"There are no batches left in {self._what} after epoch {self._epochs}. A generator can be read only "
                 "once: pass a list, a DataLoader, or another object that starts again each time it is iterated."
             )
         if is_empty:

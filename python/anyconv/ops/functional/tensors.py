@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ...graph import BOOL, FLOAT, INT, Edge, as_edge, promote, shape_error, unsupported
+from ...graph import BOOL, FLOAT, INT, Array, Edge, as_edge, promote, shape_error, unsupported
 from .arguments import call, choice
 
-Operand = Edge | float | np.ndarray  # type: ignore[type-arg]
+Operand = Edge | float | Array
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

@@ -5,17 +5,21 @@ from __future__ import annotations
 from ...graph import Edge, operator, shape_error
 from ...graph import axis as from_front
 from ..primitives.normalization import NORMALIZE
-from ..primitives.scalar import SQRT, broadcast_shape, number
+from ..primitives.scalar import ADD, AFFINE, DIV, MUL, SQRT, SUB, broadcast_shape, number
 from ..primitives.views import reshape
 from .checks import require_channels, require_float
 
 
-def per_channel(x: Edge, *vectors: Edge) -> list[Edge]:
-    """Vectors with one value for each channel, shaped to broadcast against x."""
+def _require_vectors(x: Edge, *vectors: Edge) -> None:
     require_float(x, *vectors)
     if any(vector.ndim != 1 or vector.shape != vectors[0].shape for vector in vectors):
         raise shape_error(f"expects vectors of one length, got shapes {[vector.shape for vector in vectors]}.")
     require_channels(x, vectors[0].shape[0])
+
+
+def per_channel(x: Edge, *vectors: Edge) -> list[Edge]:
+    """Vectors with one value for each channel, shaped to broadcast against x."""
+    _require_vectors(x, *vectors)
     return [reshape(vector, (1, x.shape[1]) + (1,) * (x.ndim - 2)) for vector in vectors]
 
 
@@ -23,11 +27,10 @@ def per_channel(x: Edge, *vectors: Edge) -> list[Edge]:
 def batch_norm(
     x: Edge, scale: Edge, bias: Edge, mean: Edge, variance: Edge, *, epsilon: float = 1e-5, momentum: float = 0.9
 ) -> Edge:
-    """With stored statistics. It is left as a product and a sum, which a convolution before it folds away."""
-    per_channel(x, scale, bias, mean, variance)
-    factor = scale / SQRT(variance + epsilon)
-    factor, shift = per_channel(x, factor, bias - mean * factor)
-    return x * factor + shift
+    """With stored statistics. It is only a scale and a shift, which a convolution before it folds away."""
+    _require_vectors(x, scale, bias, mean, variance)
+    factor = DIV(scale, SQRT(ADD(variance, number(epsilon))))
+    return AFFINE(x, *per_channel(x, factor, SUB(bias, MUL(mean, factor))))
 
 
 @operator("LayerNormalization")

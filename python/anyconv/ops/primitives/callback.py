@@ -18,6 +18,6 @@ def _gradient(node: Node, *grads: Edge | None) -> Sequence[Edge | None]:
     return found
 
 
-# `function(*arrays)` gets copies of the inputs and returns a sequence of arrays that match `specs`. It may have state, so
-# it is never folded or cached. The optional attribute `gradient` is the node's own gradient rule.
+# `function(*arrays)` gets copies of the inputs and returns a sequence of arrays that match `specs`. It may have state,
+# so it is never folded or cached. The optional attribute `gradient` is the node's own gradient rule.
 CALLBACK = Primitive("python", _outputs, _gradient)

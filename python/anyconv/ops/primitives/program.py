@@ -57,8 +57,8 @@ def _flops(node: Node) -> int:
     return math.prod(node.attrs["shape"]) * (operations + sum(bool(result.reduction) for result in program.results))
 
 
-# Attributes: `program`, `shape`, to which every input broadcasts as in NumPy, and the outputs' `dtypes`. There may be no
-# input at all. Only the fusion pass makes these nodes, after autodiff.
+# Attributes: `program`, `shape`, to which every input broadcasts as in NumPy, and the outputs' `dtypes`. There may be
+# no input at all. Only the fusion pass makes these nodes, after autodiff.
 MAP = Primitive("map", _outputs, flops=_flops)
 
 # What the fusion pass puts in one program at most, so that it fits a kernel's arguments and registers.

@@ -109,8 +109,12 @@ ERF = function(
 LESS = function("less", np.less, dtype=BOOL)
 LESS_EQUAL = function("less_equal", np.less_equal, dtype=BOOL)
 EQUAL = function("equal", np.equal, dtype=BOOL)
-WHERE = function(
+WHERE: Function = function(
     "where", np.where, lambda grad, y, keep, a, b: [None, masked(keep, grad), WHERE(keep, number(0), grad)]
+)
+# x * scale + shift, which a convolution before it folds away in one step.
+AFFINE = function(
+    "affine", derivative=lambda grad, y, x, a, b: [grad * a, grad * x, grad], expand=lambda x, a, b: ADD(MUL(x, a), b)
 )
 # Has the attribute `to`. Not an instruction: in a Program every value is a float32 already.
 CAST = function("cast", lambda x, *, to: x.astype(to))

@@ -56,9 +56,9 @@ SLICE = Primitive(
     lambda node, grad: [ASSEMBLE(grad, shape=node.inputs[0].shape, regions=(node.attrs["region"],), fill=0.0)],
     lambda x, *, region: x[_slices(region)],
 )
-# Puts each input into its region of a new tensor: concatenation, padding, and the gradient of a slice. The regions do not
-# overlap. `fill` is the value outside them, or None if they cover everything.
-ASSEMBLE = Primitive(
+# Puts each input into its region of a new tensor: concatenation, padding, and the gradient of a slice. The regions do
+# not overlap. `fill` is the value outside them, or None if they cover everything.
+ASSEMBLE: Primitive = Primitive(
     "assemble",
     lambda *pieces, shape, regions, fill: Spec(shape, pieces[0].dtype),
     lambda node, grad: [take(grad, region) for region in node.attrs["regions"]],

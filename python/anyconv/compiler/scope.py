@@ -1,0 +1,42 @@
+"""What a rule of `simplify` may ask about the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..graph import Edge, Graph, Node, Primitive
+from ..ops.primitives.scalar import ADD, MUL
+
+
+class Scope:
+    """Readers are those of the original graph, and writers those of the new one."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.static = graph.static_edges()
+        self.concatenations: dict[tuple[int, tuple[Edge, ...]], Edge] = {}  # by axis and pieces
+        self._writers: dict[Edge, Node] = {}
+
+    def add(self, node: Node) -> None:
+        for edge in node.outputs:
+            self._writers[edge] = node
+        if self.static.issuperset(node.inputs):
+            self.static.update(node.outputs)
+
+    def writer(self, edge: Edge, op: Primitive) -> Node | None:
+        """The node that computes `edge`, if it is an `op` and the edge's values are not asked for."""
+        writer = self._writers.get(edge)
+        return writer if writer and writer.op is op and not self.graph.is_output(edge) else None
+
+    def absorbable(self, edge: Edge, op: Primitive) -> Node | None:
+        """As `writer`, for an edge with one reader only."""
+        writer = self.writer(edge, op)
+        return writer if writer and self.graph.only_reader(edge) else None
+
+
+def operands(node: Node | None) -> Iterator[tuple[Edge, ...]]:
+    """A node's inputs, in both orders if that makes no difference."""
+    if node is not None:
+        yield node.inputs
+        if node.op is ADD or node.op is MUL:
+            yield node.inputs[::-1]

@@ -1,0 +1,127 @@
+import numpy as np
+import torch
+
+import anyconv as ac
+from torch_oracle import OURS, assert_close, check, normal, of_function, twins
+
+
+def wired(wiring):
+    """A `build` for `wiring(self, F, x)`, with two convolutions and two BatchNorms to use."""
+
+    def build(nn):
+        class Wired(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.a, self.b = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 3, padding=1, bias=False)
+                self.norm_a, self.norm_b = nn.BatchNorm2d(8), nn.BatchNorm2d(8)
+
+            def forward(self, x):
+                return wiring(self, nn.F, x)
+
+        return Wired()
+
+    return build
+
+
+X = normal(2, 8, 6, 7)
+
+
+def work(session, x=X):
+    """The steps that are not only a change of layout or of device."""
+    return [row for row in session.explain(x) if row.op not in ("reorder", "upload", "download")]
+
+
+def test_batch_norm_residual_and_relu_are_part_of_the_convolution(place):
+    session = check(wired(lambda m, F, x: F.relu(x + m.norm_b(m.b(F.relu(m.norm_a(m.a(x))))))), X, place=place)
+    if place.backend != "opencl":  # whose fixed kernels take no epilogue
+        assert [(row.layer, row.op, row.fused) for row in work(session)] == [
+            ("a", "conv", ("batch_norm", "bias", "relu")),
+            ("b", "conv", ("batch_norm", "bias", "add", "relu")),
+        ]
+
+
+def test_a_convolution_that_is_also_an_output_keeps_its_own_values(place):
+    ours, theirs = twins(wired(lambda m, F, x: (y := m.a(x), F.relu(m.norm_a(y)))))
+    for found, expected in zip(place.session(ours).run(X), theirs.eval()(torch.tensor(X).double()), strict=True):
+        assert_close(found, expected)
+
+
+def test_the_other_operand_of_a_fused_add_is_not_overwritten(place):
+    check(wired(lambda m, F, x: F.cat([F.relu(m.b(y := m.a(x)) + y), y * 2], 1)), X, place=place)
+
+
+def test_one_weight_folds_into_two_different_batch_norms(place):
+    check(wired(lambda m, F, x: m.norm_a(m.a(x)) * m.norm_b(m.a(x))), X, place=place)
+
+
+def test_zero_padding_counts_in_a_max_pool_after_it():
+    check(of_function(lambda F, x: F.max_pool2d(F.pad(x, (1, 1, 1, 1)), 3)), -1 - np.abs(X))
+
+
+def test_a_linear_layer_absorbs_its_bias_and_activation_whatever_the_rank():
+    session = ac.Session(ac.Sequential(ac.layers.Linear(7, 5), ac.layers.GELU()))
+    assert [row.op for row in session.explain(X)] == ["matmul"]
+
+
+def test_nested_concatenations_of_convolutions_copy_nothing():
+    session = check(wired(lambda m, F, x: F.max_pool2d(F.cat([F.cat([m.a(x), m.b(x)], 1), F.relu(m.b(x))], 1), 2)), X)
+    assert [row.op for row in work(session)] == ["conv", "conv", "conv", "max_pool"]
+
+
+def test_transposes_that_cancel_copy_nothing():
+    conv = ac.layers.Conv2d(7, 7, 1)
+    model = ac.Sequential(
+        of_function(lambda F, x: x.permute(0, 3, 1, 2))(OURS),
+        conv,
+        of_function(lambda F, x: F.relu(x.permute(0, 2, 3, 1)))(OURS),
+    )
+    session = ac.Session(model)
+    assert [row.op for row in session.explain(X)] == ["conv"]
+    assert_close(session.run(X), np.maximum(X.astype(float) @ conv.weight.data[:, :, 0, 0].T + conv.bias.data, 0))
+
+
+def test_work_on_constants_and_weights_is_no_step_of_a_run():
+    session = ac.Session(wired(lambda m, F, x: x * F.exp(m.norm_a.weight[:, None, None] + F.sqrt(np.float32(4))))(OURS))
+    assert [row.op for row in session.explain(X)] == ["mul"]
+    assert_close(session.run(X), X * np.exp(3.0))
+
+
+def test_a_chain_longer_than_one_program_is_split():
+    def chain(F, x):
+        for i in range(80):
+            x = x + F.tanh(x[i % 2] * 0.1) * 0.01
+        return x
+
+    check(of_function(chain), normal(2, 9))
+
+
+def random_wiring(seed):
+    """A graph with branches, shared values, views and reductions, all of one shape."""
+    steps = [
+        lambda m, F, a, b: m.a(a),
+        lambda m, F, a, b: m.norm_a(m.b(a)),
+        lambda m, F, a, b: F.tanh(a) + b,
+        lambda m, F, a, b: a * F.sigmoid(b),
+        lambda m, F, a, b: F.silu(a),
+        lambda m, F, a, b: F.cat([a[:, 3:], b[:, :3]], 1),
+        lambda m, F, a, b: F.cat([F.tanh(a), m.a(b)], 1)[:, 4:12],
+        lambda m, F, a, b: a - b.mean((2, 3), keepdim=True),
+        lambda m, F, a, b: a * F.tanh(b.sum(1, keepdim=True) * 0.3),
+        lambda m, F, a, b: F.avg_pool2d(a, 3, 1, 1),
+        lambda m, F, a, b: a.transpose(2, 3).reshape(*a.shape),
+        lambda m, F, a, b: F.softmax(a, 1) + b,
+    ]
+
+    def wiring(m, F, x):
+        random, values = np.random.default_rng(seed), [x]
+        for _ in range(10):
+            a, b = (values[max(0, len(values) - random.geometric(0.5))] for _ in range(2))
+            values.append(steps[random.integers(len(steps))](m, F, a, b))
+        return values[-1] + values[-2] * values[random.integers(len(values))]
+
+    return wiring
+
+
+def test_random_graphs_match_pytorch(place):
+    for seed in place.cases(12):
+        check(wired(random_wiring(seed)), X, place=place)

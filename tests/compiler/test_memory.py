@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+import anyconv as ac
+from anyconv.backends import Step, View
+from anyconv.compiler import memory
+from anyconv.graph import FLOAT, HOST
+from torch_oracle import normal
+
+
+def test_buffers_that_are_alive_together_never_overlap():
+    for seed in range(20):
+        random, views, steps = np.random.default_rng(seed), [], []
+        for _ in range(60):
+            reads = tuple(views[-min(len(views), random.geometric(0.3))] for _ in range(2 if views else 0))
+            views.append(View.new(HOST, (int(random.integers(1, 500)),), FLOAT))
+            steps.append(Step(None, reads, (views[-1],)))
+        packing = memory.with_reuse(steps, set())
+        last = {view.buffer: index for index, step in enumerate(steps) for view in step.reads + step.writes}
+        for index in range(len(steps)):
+            alive = [view.buffer for view in views[: index + 1] if last[view.buffer] >= index]
+            spans = sorted((packing.places[buffer][1], buffer.nbytes) for buffer in alive)
+            ends = [offset + size for offset, size in spans]
+            assert all(end <= offset for end, (offset, _) in zip(ends, spans[1:], strict=False))
+            assert ends[-1] <= packing.arenas[0].nbytes
+
+
+def test_a_deep_model_needs_no_more_arena_than_a_shallow_one():
+    def arena(depth):
+        model = ac.Sequential(*(ac.layers.Conv2d(16, 16, 1) for _ in range(depth)))
+        return ac.Session(model)._runner.inference([normal(1, 16, 32, 32)])[0].routine.arenas
+
+    assert arena(30) == arena(3) == [(HOST, 2 * 16 * 32 * 32 * 4)]
+
+
+def test_plans_for_other_shapes_share_the_packed_weights():
+    model = ac.layers.Conv2d(16, 16, 1)
+    sessions = [ac.Session(model), ac.Session(model)]
+    plans = [
+        session._runner.inference([normal(1, 16, size, 32)])[0]
+        for session, size in zip(sessions, (32, 40), strict=True)
+    ]
+    first, second = ([id(b.storage) for b in plan.residents.blocks(plan.residents.snapshot())] for plan in plans)
+    assert first == second
+
+
+def test_an_image_too_large_for_memory_is_refused_with_the_bytes_needed():
+    session = ac.Session(ac.layers.Conv2d(3, 64, 3))
+    with pytest.raises(ac.DeviceError, match=r"needs [\d,]{15,} bytes"):
+        session.run(np.broadcast_to(np.float32(0), (1, 3, 300_000, 300_000)))
+    assert session.run(normal(1, 3, 4, 4)).shape == (1, 64, 2, 2)
