@@ -1,0 +1,65 @@
+# Each target makes .venv if it is missing, and installs what it needs there.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
+FORMATTED = $(shell find csrc tests/native python -name '*.cpp' -o -name '*.h' -o -name '*.cl')
+
+.PHONY: demo test lint format test-native bench bench-overheads bench-gpu clean
+.PRECIOUS: $(VENV)/.extra-%
+
+demo: $(VENV)/.extra-demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.extra-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+# The kernels without Python: under AddressSanitizer, for Arm, and on an x86 without AVX. See tests/native/run.sh.
+test-native: $(VENV)/.built
+	for mode in asan neon nehalem; do PYTHON=$(BIN)/python tests/native/run.sh $$mode || exit; done
+
+lint: $(VENV)/.extra-lint $(VENV)/.extra-test
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+	clang-format --dry-run --Werror $(FORMATTED)
+	cmake -S . -B build/lint -G Ninja --log-level=WARNING -DANYCONV_WERROR=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	cmake --build build/lint -- --quiet
+
+format: $(VENV)/.extra-lint
+	ruff format .
+	ruff check --fix .
+	clang-format -i $(FORMATTED)
+
+bench: $(VENV)/.extra-bench
+	$(BIN)/python benchmarks/inference.py $(ARGS)
+
+bench-overheads: $(VENV)/.extra-bench
+	$(BIN)/python benchmarks/overheads.py $(ARGS)
+
+bench-gpu: $(VENV)/.extra-bench
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+clean:
+	rm -rf build $(VENV)
+
+$(VENV)/.tools:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet scikit-build-core pybind11 cmake ninja
+	touch $@
+
+# An editable install, built in build/venv so that a change recompiles only what it touches. The portable 16-lane
+# kernels let the tests cover AVX-512's tiling on any machine.
+INSTALL = $(BIN)/python -m pip install --quiet --no-build-isolation --config-settings build-dir=build/venv \
+	--config-settings cmake.define.ANYCONV_WIDE_GENERIC=ON --editable
+
+$(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE_SOURCES)
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.extra-%: pyproject.toml | $(VENV)/.built
+	$(INSTALL) ".[$*]"
+	touch $@

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+import torch
+
+import anyconv as ac
+from torch_oracle import assert_close, check, normal, twins
+
+ACTIVATIONS = ["ReLU", "ReLU6", "LeakyReLU", "Sigmoid", "Tanh", "SiLU", "GELU", "Hardsigmoid", "Hardswish"]
+
+
+def test_activations_match_pytorch_alone_and_fused(place):
+    for index in place.cases(len(ACTIVATIONS)):
+        name = ACTIVATIONS[index]
+        check(lambda nn: getattr(nn, name)(), 4 * normal(2, 17, 3, 5), place=place)  # noqa: B023
+        check(lambda nn: nn.Sequential(nn.Conv2d(3, 17, 1), getattr(nn, name)()), 4 * normal(2, 3, 3, 5), place=place)  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda nn: nn.Linear(65, 17), (3, 65)),
+        (lambda nn: nn.Sequential(nn.Linear(17, 33), nn.ReLU(), nn.Linear(33, 1, bias=False)), (2, 3, 17)),
+        (lambda nn: nn.BatchNorm2d(17), (3, 17, 4, 5)),
+        (lambda nn: nn.Sequential(nn.Conv2d(3, 17, 1), nn.BatchNorm2d(17), nn.ReLU()), (3, 3, 4, 5)),
+        (lambda nn: nn.LayerNorm(17), (2, 3, 17)),
+        (lambda nn: nn.Softmax(1), (2, 17, 3)),
+    ],
+    ids=["linear", "mlp", "batch-norm", "conv-batch-norm", "layer-norm", "softmax"],
+)
+def test_layers_match_pytorch_everywhere(place, build, shape):
+    check(build, normal(*shape), place=place)
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda nn: nn.Linear(5, 3), (5,)),
+        (lambda nn: nn.BatchNorm1d(5), (6, 5)),
+        (lambda nn: nn.BatchNorm1d(5, affine=False), (2, 5, 7)),
+        (lambda nn: nn.BatchNorm2d(5, track_running_stats=False), (2, 5, 3, 3)),
+        (lambda nn: nn.LayerNorm((3, 4), elementwise_affine=False), (2, 3, 4)),
+        (lambda nn: nn.LogSoftmax(-1), (4, 65)),
+        (lambda nn: nn.GELU("tanh"), (4, 65)),
+        (lambda nn: nn.Flatten(0, 2), (2, 3, 4, 5)),
+    ],
+)
+def test_options_match_pytorch(build, shape):
+    check(build, normal(*shape))
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_running_statistics_follow_pytorch_when_a_layer_is_used_twice(momentum):
+    def build(nn):
+        shared = nn.BatchNorm2d(3, momentum=momentum)
+        return nn.Sequential(shared, nn.Tanh(), shared)
+
+    ours, theirs = twins(build)
+    for seed in range(3):
+        x = 2 * normal(4, 3, 2, 2, seed=seed) + 1
+        assert_close(ours.forward_propagation(x), theirs(torch.tensor(x).double()))
+    for name, expected in theirs.state_dict().items():
+        assert_close(ours.state_dict()[name], expected, what=name)
+
+
+def test_the_variance_of_values_near_1000_is_right(place):
+    x = 1000 + 0.1 * normal(16, 3, 32, 32)
+    layer = ac.layers.BatchNorm2d(3, momentum=1.0)
+    place.session(layer).train_step(x, x, loss=ac.losses.MSE(), optimizer=ac.optim.SGD(0))
+    np.testing.assert_allclose(layer.running_var.data, x.astype(float).var((0, 2, 3), ddof=1), rtol=0.01)
+
+
+def test_batch_norm_refuses_to_train_on_one_value_a_channel():
+    with pytest.raises(ac.ShapeError, match=r'BatchNorm2d "0" needs more than one value.*\(1, 3, 1, 1\)'):
+        ac.Sequential(ac.layers.BatchNorm2d(3)).forward_propagation(normal(1, 3, 1, 1))
+
+
+def test_dropout_zeroes_its_share_in_training_and_nothing_otherwise(place):
+    session, x = place.session(ac.layers.Dropout(0.25)), np.ones((8, 16, 16, 16), np.float32)
+    first, second = (session.gradients(x, loss=lambda y, _: y.sum(), wrt=["input"]) for _ in range(2))
+    mask = first[1]["input"]
+    np.testing.assert_allclose(np.unique(mask), [0, 1 / 0.75])
+    assert (mask == 0).mean() == pytest.approx(0.25, abs=0.01)
+    assert first[0] == pytest.approx(mask.sum(dtype=float), rel=1e-5)  # the forward pass used the same mask
+    assert (mask != second[1]["input"]).any()
+    np.testing.assert_array_equal(session.run(x), x)

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+import anyconv as ac
+from torch_oracle import check, normal
+
+
+def geometry(seed):
+    random = np.random.default_rng(seed)
+    kernel, stride = (tuple(int(value) for value in random.integers(1, 5, 2)) for _ in range(2))
+    padding = tuple(int(random.integers(0, taps // 2 + 1)) for taps in kernel)
+    x = normal(1 + seed % 2, int(random.choice([1, 3, 17, 65])), *random.integers(7, 14, 2))
+    return (kernel, stride, padding), bool(seed % 3), x
+
+
+def test_any_max_pooling_matches_pytorch(place):
+    for seed in place.cases(16):
+        window, ceil_mode, x = geometry(seed)
+        check(lambda nn: nn.MaxPool2d(*window, dilation=1 + seed % 2, ceil_mode=ceil_mode), x, place=place)  # noqa: B023
+
+
+def test_any_average_pooling_matches_pytorch(place):
+    for seed in place.cases(16):
+        window, ceil_mode, x = geometry(seed)
+        check(lambda nn: nn.AvgPool2d(*window, ceil_mode, bool(seed % 2)), x, place=place)  # noqa: B023
+
+
+@pytest.mark.parametrize("size", [1, (3, 5), (2, 7), (None, 4), 13])
+def test_adaptive_average_pooling_matches_pytorch(size):
+    check(lambda nn: nn.AdaptiveAvgPool2d(size), normal(2, 5, 9, 10))
+
+
+def test_one_dimensional_max_pooling_matches_pytorch():
+    check(lambda nn: nn.MaxPool1d(3, 2, 1), normal(2, 5, 11))
+
+
+def test_the_maximum_of_a_nan_is_nan_and_of_all_minus_infinity_is_minus_infinity(place):
+    x = np.array([[[[1, np.nan, -np.inf, -np.inf], [2, 3, -np.inf, -np.inf]]]], np.float32)
+    np.testing.assert_array_equal(place.session(ac.layers.MaxPool2d(2)).run(x), [[[[np.nan, -np.inf]]]])
+
+
+def test_the_first_of_tied_maxima_gets_the_whole_gradient(place):
+    session = place.session(ac.layers.MaxPool2d(2))
+    _, grads = session.gradients(np.ones((1, 1, 2, 2)), loss=lambda y, _: y.sum(), wrt=["input"])
+    np.testing.assert_array_equal(grads["input"][0, 0], [[1, 0], [0, 0]])
+
+
+@pytest.mark.parametrize(("size", "window", "expected"), [(2, (3, 2, 0), 1), (5, (2, 2, 1), 3)])
+def test_with_ceil_mode_a_window_may_overhang_but_not_start_in_the_padding(size, window, expected):
+    y = ac.Session(ac.layers.MaxPool2d(*window, ceil_mode=True)).run(normal(1, 1, size, size))
+    assert y.shape == (1, 1, expected, expected)

@@ -1,0 +1,118 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import anyconv as ac
+from torch_oracle import assert_close, normal
+
+
+def convnet():
+    return ac.Sequential(ac.layers.Conv2d(3, 8, 3), ac.layers.ReLU(), ac.layers.Flatten(), ac.layers.Linear(8 * 4, 2))
+
+
+X = np.random.default_rng(0).integers(0, 200, (2, 3, 4, 4)).astype(np.float32)
+
+
+class TwoWays(ac.Layer):
+    def forward(self, left, right):
+        return left + right, left - right, left
+
+
+def test_inputs_go_by_position_or_by_the_names_of_forwards_arguments():
+    session = ac.Session(TwoWays(), name="pair")
+    assert (session.name, session.input_names, session.input_shapes) == ("pair", ("left", "right"), (None, None))
+    np.testing.assert_array_equal(session.run([5.0], [2.0]), [[7], [3], [5]])
+    np.testing.assert_array_equal(session.run({"right": [5.0], "left": [2.0]}), [[7], [-3], [2]])
+    assert session.output_names == ("output_0", "output_1", "output_2")
+    for wrong in [([1.0],), ([1.0],) * 3, ({"left": [1.0], "other": [1.0]},)]:
+        with pytest.raises(ac.ShapeError, match=r"TwoWays takes the inputs \['left', 'right'\]"):
+            session.run(*wrong)
+
+
+def test_outputs_belong_to_the_caller(place):
+    session, left = place.session(TwoWays()), np.ones(4, np.float32)
+    outputs = session.run(left, left)
+    session.run(left * 3, left)
+    left[...] = 9
+    np.testing.assert_array_equal(outputs, [[2] * 4, [0] * 4, [1] * 4])
+
+
+def unaligned(array):
+    moved = np.ndarray(array.shape, array.dtype, bytearray(array.nbytes + 1), offset=1)
+    moved[...] = array
+    return moved
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        np.asfortranarray,
+        lambda x: x[..., ::-1].copy()[..., ::-1],
+        lambda x: np.broadcast_to(x, x.shape),
+        unaligned,
+        lambda x: x.astype(">f4"),
+        lambda x: x.astype(np.float64),
+        lambda x: x.astype(np.float16),
+        lambda x: x.astype(np.uint8),
+        lambda x: x.tolist(),
+    ],
+)
+def test_any_array_gives_the_result_of_a_clean_copy(disguise):
+    session = ac.Session(convnet())
+    np.testing.assert_array_equal(session.run(disguise(X)), session.run(X))
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (X.transpose(0, 2, 3, 1), r'Conv2d "0" expects 3 input channels, got shape \(2, 4, 4, 3\).*NHWC'),
+        (X[0], 'Conv2d "0".*no batch axis'),
+        (X[:, :, :2], 'Conv2d "0" got a 2x4 image, too small'),
+        (normal(1, 3, 5, 5), 'Linear "3" expects 32 input features'),
+        (X.astype(np.int32), 'Conv2d "0" expects float32 values, got int64'),
+        (X.astype(complex), "real numbers"),
+        (None, "real numbers, got NoneType"),
+        ("cat.png", "real numbers"),
+        ([[1, 2], [3]], "not an array of numbers"),
+    ],
+)
+def test_a_wrong_input_names_the_layer_and_the_cause(x, message):
+    with pytest.raises(ac.ShapeError, match=message):
+        ac.Session(convnet()).run(x)
+
+
+def test_an_empty_batch_gives_an_empty_output():
+    assert ac.Session(convnet()).run(X[:0]).shape == (0, 2)
+
+
+def test_batch_sizes_may_alternate(place):
+    session = place.session(convnet())
+    whole = session.run(np.concatenate([X, X]))
+    for _ in range(2):
+        assert_close(session.run(X[1:]), whole[1:2])
+        assert_close(session.run(X), whole[2:])
+
+
+def test_profile_adds_times_and_operations_to_the_rows_of_explain(place, tmp_path):
+    session = place.session(convnet())
+    explained, profile = session.explain(X), session.profile(X)
+    assert [(row.layer, row.op) for row in profile] == [(row.layer, row.op) for row in explained]
+    (conv,) = (row for row in profile if row.op == "conv")
+    assert conv.flops == 2 * (2 * 8 * 2 * 2) * 27
+    assert 0 < conv.seconds < 1
+    header, *lines = str(explained).splitlines()
+    assert all(
+        line[header.index("backend") :].startswith(str(row.backend)) for line, row in zip(lines, explained, strict=True)
+    )
+    profile.save(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [event["dur"] for event in events] == [row.seconds * 1e6 for row in profile]
+
+
+def test_importing_loads_none_of_the_heavy_dependencies():
+    heavy = {"onnx", "pyopencl", "tqdm", "safetensors"}
+    code = f"import sys; from anyconv import *; print(*{heavy} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"

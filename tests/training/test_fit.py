@@ -1,0 +1,146 @@
+import numpy as np
+import pytest
+import torch
+
+import anyconv as ac
+from torch_oracle import normal
+
+LOSS = ac.losses.CrossEntropy()
+Y = np.arange(50) % 3
+X = normal(50, 1, 5, 5) + 2 * Y[:, None, None, None]
+
+
+def convnet(width=4):
+    ac.seed(1)
+    layers = ac.layers
+    features = [layers.Conv2d(1, width, 3), layers.BatchNorm2d(width), layers.ReLU(), layers.Dropout(0.2)]
+    return ac.Sequential(*features, layers.Flatten(), layers.Linear(9 * width, 3))
+
+
+def fit(model, *data, optimizer=None, **options):
+    options = {"batch_size": 16, **options}
+    return ac.Session(model).fit(*(data or (X, Y)), loss=LOSS, optimizer=optimizer or ac.optim.Adam(0.02), **options)
+
+
+def test_fit_learns_and_reports_each_epoch(place):
+    session = place.session(convnet())
+    history = session.fit(X, Y, loss=LOSS, optimizer=ac.optim.Adam(0.02), epochs=12, batch_size=10, validation=(X, Y))
+    assert {name: len(series) for name, series in history.items()} == {"loss": 12, "val_loss": 12, "val_accuracy": 12}
+    assert history["loss"][-1] < history["loss"][0] / 3
+    assert history["val_accuracy"][-1] == (session.run(X).argmax(1) == Y).mean() > 0.9
+
+
+def test_evaluate_weighs_a_short_last_batch_and_counts_true_classes_by_row():
+    scores, labels = normal(7, 3), np.array([0, 0, 0, 0, 1, 1, 2])
+    found = ac.Session(ac.layers.Identity()).evaluate(scores, labels, loss=LOSS, batch_size=5)
+    expected = [[np.sum((labels == true) & (scores.argmax(1) == said)) for said in range(3)] for true in range(3)]
+    assert found["loss"] == pytest.approx(torch.nn.functional.cross_entropy(torch.tensor(scores), torch.tensor(labels)))
+    assert found["confusion"].tolist() == expected
+    assert found["accuracy"] == np.trace(expected) / 7
+    assert list(ac.Session(ac.layers.Identity()).evaluate(scores, scores, loss=ac.losses.MSE())) == ["loss"]
+
+
+def test_gradients_change_no_parameter_and_no_statistic():
+    model = convnet()
+    before = model.state_dict()
+    ac.Session(model).gradients(X, Y, loss=LOSS)
+    np.testing.assert_equal(model.state_dict(), before)
+
+
+def test_a_seed_repeats_a_run_bit_for_bit():
+    first, again, other = (fit(convnet(), epochs=2, seed=seed) for seed in (3, 3, 4))
+    assert first == again != other
+    assert fit(convnet(), epochs=2) == fit(convnet(), epochs=2)  # convnet() calls ac.seed
+
+
+def test_a_data_loader_trains_as_the_same_arrays_do():
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y)), 16)
+    expected = fit(convnet(), X, Y, epochs=2, shuffle=False, seed=0, validation=(X, Y))
+    assert fit(convnet(), loader, epochs=2, seed=0, validation=loader) == expected
+
+
+def test_a_callback_stops_the_run_by_returning_true():
+    assert len(fit(convnet(), epochs=9, callbacks=[lambda history: len(history["loss"]) == 2])["loss"]) == 2
+
+
+def test_the_bar_shows_when_asked_for_and_not_in_a_pipe(capsys):
+    fit(convnet())
+    assert capsys.readouterr().err == ""
+    fit(convnet(), progress=True)
+    assert "epoch 1/1: 100%" in capsys.readouterr().err
+
+
+def test_a_resumed_run_ends_on_the_same_bits(tmp_path):
+    whole, resumed, path = convnet(), convnet(), tmp_path / "runs" / "checkpoint"
+
+    def schedule(step):
+        return 0.02 / (1 + step)
+
+    expected = fit(whole, optimizer=ac.optim.Adam(schedule), epochs=4, seed=5)
+    fit(convnet(), optimizer=ac.optim.Adam(schedule), epochs=2, seed=5, checkpoint=path)
+    assert fit(resumed, optimizer=ac.optim.Adam(schedule), epochs=4, checkpoint=path) == expected
+    np.testing.assert_equal(resumed.state_dict(), whole.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer", "message"),
+    [
+        (convnet(5), ac.optim.Adam(), "another model"),
+        (ac.Sequential(convnet()), ac.optim.Adam(), "another model"),
+        (convnet(), ac.optim.SGD(), "written with Adam, not SGD"),
+    ],
+)
+def test_a_checkpoint_from_elsewhere_is_an_error_and_is_left_as_it_is(tmp_path, model, optimizer, message):
+    path = tmp_path / "checkpoint"
+    fit(convnet(), checkpoint=path)
+    contents, before = path.read_bytes(), model.state_dict()
+    with pytest.raises(ac.ModelError, match=message):
+        fit(model, optimizer=optimizer, epochs=2, checkpoint=path)
+    assert path.read_bytes() == contents
+    np.testing.assert_equal(model.state_dict(), before)
+
+
+def test_a_loss_that_turns_nan_stops_the_run_before_the_step_is_applied():
+    model, x = convnet(), X.copy()
+    x[20] = np.nan
+    with pytest.raises(ac.ModelError, match="loss became nan in epoch 1, after 16 samples"):
+        fit(model, x, Y, shuffle=False)
+    assert all(np.isfinite(array).all() for array in model.state_dict().values())
+
+
+def test_ctrl_c_in_the_middle_of_a_step_leaves_the_last_whole_step():
+    class Interrupts(ac.Layer):
+        calls = 0
+
+        def forward_propagation(self, x):
+            return x
+
+        def backward_propagation(self, grad):
+            self.calls += 1
+            if self.calls == 3:
+                raise KeyboardInterrupt
+            return grad
+
+    interrupted, expected = (ac.Sequential(convnet(), Interrupts(), ac.layers.Linear(3, 3)) for _ in range(2))
+    fit(expected, X[:32], Y[:32], shuffle=False, seed=0)
+    with pytest.raises(KeyboardInterrupt):
+        fit(interrupted, shuffle=False, seed=0)
+    np.testing.assert_equal(interrupted.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ((X, Y[:-1]), {}, "same number of samples"),
+        ((X[:0], Y[:0]), {}, "no samples"),
+        ((X,), {}, "no targets"),
+        ((((X, Y) for _ in range(1)),), {"epochs": 2}, "generator can be read only once"),
+        ((X, Y), {"batch_size": 0}, "batch_size"),
+        ((X, Y), {"optimizer": "adam"}, "ac.optim"),
+        ((X, Y), {"optimizer": ac.optim.SGD(lr_scale={"head.*": 2})}, 'matches "head'),
+        ((X, Y), {"optimizer": ac.optim.SGD(lr_scale={"*": 0})}, "nothing to train"),
+    ],
+)
+def test_bad_data_or_options_are_named(data, options, message):
+    with pytest.raises(ac.Error, match=message):
+        fit(convnet(), *data, **options)

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import anyconv as ac
+from torch_oracle import assert_close, normal
+
+LOGITS = 3 * normal(6, 5)
+LABELS = np.array([0, 4, 2, 2, 1, 3])
+WEIGHT = [0.5, 1.0, 2.0, 0.0, 3.0]
+
+
+def compare(loss, torch_loss, output, target, session=None):
+    session = session or ac.Session(ac.layers.Identity())
+    value, grads = session.gradients(output, target, loss=loss, wrt=["input"])
+    tensor = torch.tensor(output, dtype=torch.float64, requires_grad=True)
+    expected = torch_loss(tensor, torch.tensor(target.astype(float if target.dtype.kind == "f" else np.int64)))
+    expected.backward()
+    assert value == pytest.approx(expected.item(), rel=1e-5)
+    assert_close(grads["input"], tensor.grad)
+
+
+def test_cross_entropy_and_mse_match_pytorch(place):
+    session = place.session(ac.layers.Identity())
+    compare(ac.losses.CrossEntropy(), F.cross_entropy, LOGITS, LABELS, session)
+    compare(ac.losses.CrossEntropy(), F.cross_entropy, 1000 * LOGITS, LABELS, session)
+    compare(ac.losses.MSE(), F.mse_loss, LOGITS, normal(6, 5, seed=1), session)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight": WEIGHT},
+        {"ignore_index": 2},
+        {"label_smoothing": 0.2, "weight": WEIGHT, "ignore_index": 4},
+        {"reduction": "sum"},
+    ],
+)
+@pytest.mark.parametrize("per_pixel", [False, True])
+def test_cross_entropys_options_match_pytorch(options, per_pixel):
+    theirs = {**options, "weight": torch.tensor(WEIGHT).double()} if "weight" in options else options
+    data = (normal(2, 5, 3, 4), np.arange(24, dtype=np.uint8).reshape(2, 3, 4) % 5) if per_pixel else (LOGITS, LABELS)
+    compare(ac.losses.CrossEntropy(**options), torch.nn.CrossEntropyLoss(**theirs), *data)
+
+
+def test_cross_entropy_takes_probabilities_and_the_default_ignored_label():
+    compare(ac.losses.CrossEntropy(), F.cross_entropy, LOGITS, torch.tensor(normal(6, 5, seed=1)).softmax(1).numpy())
+    compare(ac.losses.CrossEntropy(), F.cross_entropy, LOGITS, np.where(LABELS == 2, -100, LABELS))
+
+
+def test_l1_and_binary_cross_entropy_match_pytorch():
+    logits = np.array([[-200, -2, 0, 3, 200]], np.float32)
+    compare(ac.losses.L1(), F.l1_loss, logits, normal(1, 5))
+    compare(ac.losses.BinaryCrossEntropy(), F.binary_cross_entropy_with_logits, logits, np.array([[1, 0, 1, 0.3, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("loss", "output", "target", "message"),
+    [
+        (ac.losses.MSE(), normal(4, 1), normal(4), r"MSE.*\(4, 1\) and \(4,\)"),
+        (ac.losses.CrossEntropy(), LOGITS, LABELS - 3, "label -3"),
+        (ac.losses.CrossEntropy(), LOGITS, LABELS + 1, "label 5"),
+        (lambda y, t: ac.losses.CrossEntropy()(y, t[:, 0]), LOGITS, LABELS[:, None] + 1, "label 5"),
+        (ac.losses.CrossEntropy(), LOGITS, LABELS * 1.0, r"integer labels of shape \(6,\)"),
+        (ac.losses.CrossEntropy(), LOGITS, None, "one target, got none"),
+        (ac.losses.MSE(reduction="none"), LOGITS, LOGITS, "one element"),
+        (ac.losses.MSE(), LOGITS[:0], LOGITS[:0], "empty batch"),
+    ],
+)
+def test_bad_targets_are_named(loss, output, target, message):
+    with pytest.raises(ac.ShapeError, match=message):
+        ac.Session(ac.layers.Identity()).gradients(output, target, loss=loss)
+
+
+def test_cross_entropy_after_a_softmax_warns():
+    with pytest.warns(UserWarning, match="ends in Softmax"):
+        ac.Session(ac.layers.Softmax(1)).gradients(LOGITS, LABELS, loss=ac.losses.CrossEntropy())

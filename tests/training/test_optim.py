@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+import torch
+
+import anyconv as ac
+from torch_oracle import assert_close, normal, twins
+
+
+def pair(nn):
+    class Pair(nn.Module):
+        """Its gradients are its inputs, so both sides get identical ones."""
+
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Parameter(normal(3, 17)), nn.Parameter(normal(5))
+
+        def forward(self, for_a, for_b):
+            return (self.a * for_a).sum() + (self.b * for_b).sum()
+
+    return Pair()
+
+
+def identity(output, _):
+    return output
+
+
+def follow(optimizer, make_theirs, before_step=lambda step, ours, theirs, optimizer: None, place=None):
+    ours, theirs = twins(pair)
+    session, their_optimizer = place.session(ours) if place else ac.Session(ours), make_theirs(theirs)
+    start = ours.state_dict()
+    for step in range(6):
+        grads = normal(3, 17, seed=step + 1), normal(5, seed=step + 1)
+        their_optimizer.zero_grad()
+        theirs(*map(torch.tensor, grads)).backward()
+        before_step(step, ours, theirs, their_optimizer)
+        their_optimizer.step()
+        session.train_step(grads, None, loss=identity, optimizer=optimizer)
+    for name, array in ours.state_dict().items():
+        assert_close(array - start[name], theirs.state_dict()[name].numpy() - start[name], what=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9, "dampening": 0.3}),
+        ("SGD", {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
+        ("Adam", {"betas": (0.8, 0.9), "weight_decay": 0.1, "amsgrad": True, "eps": 1e-3}),
+        ("AdamW", {"weight_decay": 0.3}),
+    ],
+)
+def test_optimizers_match_pytorch_on_identical_gradients(name, options):
+    follow(
+        getattr(ac.optim, name)(0.1, **options), lambda m: getattr(torch.optim, name)(m.parameters(), 0.1, **options)
+    )
+
+
+def test_adam_and_sgd_match_pytorch_everywhere(place):
+    follow(ac.optim.Adam(0.1), lambda m: torch.optim.Adam(m.parameters(), 0.1), place=place)
+    follow(ac.optim.SGD(0.1, 0.9), lambda m: torch.optim.SGD(m.parameters(), 0.1, 0.9), place=place)
+
+
+def test_schedules_scales_and_clipping_match_pytorch():
+    def adjust(step, ours, theirs, optimizer):
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 7.4)
+        for group, scale in zip(optimizer.param_groups, (0.5, 2), strict=True):
+            group["lr"] = scale / (step + 1)
+
+    optimizer = ac.optim.SGD(lambda step: 1 / (step + 1), lr_scale={"*": 0.5, "b": 2}, clip_norm=7.4)
+    follow(optimizer, lambda m: torch.optim.SGD([{"params": [m.a]}, {"params": [m.b]}]), adjust)
+
+
+def test_a_parameter_that_is_unfrozen_later_starts_its_own_step_count():
+    def thaw(step, ours, theirs, optimizer):
+        (ours.freeze if step < 3 else ours.unfreeze)("b")
+        theirs.b.grad = None if step < 3 else theirs.b.grad
+
+    follow(ac.optim.Adam(0.1), lambda m: torch.optim.Adam(m.parameters(), 0.1), thaw)
+
+
+def test_state_carries_over_to_another_session_and_a_new_rate_needs_no_new_plan():
+    model, optimizer, grads = twins(pair)[0], ac.optim.SGD(1.0, momentum=0.5), (np.ones((3, 17)), np.ones(5))
+    start = model.b.data
+    ac.Session(model).train_step(grads, None, loss=identity, optimizer=optimizer)
+    session = ac.Session(model)
+    planned = session._runner.step_objective(grads, None, identity, optimizer)[0]
+    optimizer.lr = 2.0
+    session.train_step(grads, None, loss=identity, optimizer=optimizer)
+    assert session._runner.step_objective(grads, None, identity, optimizer)[0] is planned
+    np.testing.assert_allclose(start - model.b.data, 1 * 1 + 2 * 1.5, rtol=1e-6)
+
+
+def test_a_smooth_residual_network_tracks_pytorch_for_several_steps(place):
+    def build(nn):
+        class Residual(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.stem = nn.Conv2d(3, 16, 3, stride=2, padding=1)
+                self.body = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.SiLU())
+                self.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 4))
+
+            def forward(self, x):
+                x = self.stem(x)
+                return self.head(x + self.body(x))
+
+        return Residual()
+
+    ours, theirs = twins(build)
+    session, optimizer = place.session(ours), ac.optim.SGD(0.1, 0.9)
+    their_optimizer, y = torch.optim.SGD(theirs.parameters(), 0.1, 0.9), np.arange(4)
+    for step in range(6):
+        x = normal(4, 3, 12, 12, seed=step)
+        their_optimizer.zero_grad()
+        expected = torch.nn.functional.cross_entropy(theirs(torch.tensor(x).double()), torch.tensor(y))
+        expected.backward()
+        their_optimizer.step()
+        found = session.train_step(x, y, loss=ac.losses.CrossEntropy(), optimizer=optimizer)
+        assert found == pytest.approx(expected.item(), rel=1e-5)
+    for name, array in ours.state_dict().items():
+        assert_close(array, theirs.state_dict()[name], what=name)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ac.optim.SGD(-1),
+        lambda: ac.optim.SGD([1, 2]),
+        lambda: ac.optim.SGD(nesterov=True),
+        lambda: ac.optim.Adam(betas=(0.9, 1)),
+    ],
+)
+def test_bad_settings_are_refused(make):
+    with pytest.raises(ac.ModelError, match=r"SGD|Adam"):
+        make()
