@@ -168,12 +168,13 @@ def test_exhausted_memory_is_a_device_error_and_the_session_lives_on(device, mon
 def test_arrays_stay_on_the_device_between_runs(device, monkeypatch):
     first, second = ac.Session(model()[:3], device), ac.Session(model()[3:], device)
     x = pyopencl.array.to_device(device.queue, np.concatenate([X, X]))[4:]
+    other = pyopencl.array.to_device(device.queue, -X)
     assert {"upload", "download"}.isdisjoint(row.op for row in first._runner.inference([x], True)[0].rows)
     with monkeypatch.context() as patch:
         patch.delattr(pyopencl.array.Array, "get")
         patch.setattr(OpenCLSpace, "download", None)
         result = second.run(first.run(x, on_device=True), on_device=True)
-        second.run(first.run(x * 0, on_device=True), on_device=True)
+        second.run(first.run(other, on_device=True), on_device=True)
     assert result.queue == device.queue
     assert_close(result.get(), on_host())
     assert_close(losses(ac.Session(model(), device), x), losses(ac.Session(model())))
@@ -221,15 +222,20 @@ def test_threads_share_a_device(device):
 
 def test_the_tuner_passes_over_a_tile_that_fails_to_build(device, tmp_path, monkeypatch):
     monkeypatch.setenv("ANYCONV_CACHE_DIR", str(tmp_path))
-    engine, build = OpenCLEngine(DeviceContext([device.queue.device]), device.queue.device, "fresh"), DeviceContext.from_source
+    engine, build = (
+        OpenCLEngine(DeviceContext([device.queue.device]), device.queue.device, "fresh"),
+        DeviceContext.from_source,
+    )
     fresh = ac.GPUDevice()
     fresh._target = Target(lambda settings: engine, device._target.backends)
     monkeypatch.setattr(
-        DeviceContext, "from_source", lambda self, hardware, text: build(self, hardware, text.replace("TILED void", "?"))
+        DeviceContext,
+        "from_source",
+        lambda self, hardware, text: build(self, hardware, text.replace("TILED void", "?")),
     )
-    session = ac.Session(model()[0], fresh)
     with pytest.raises(ac.DeviceError, match=r"cannot build libdnn/gemm\.cl"):
-        session.run(X)
+        ac.Session(model()[0], fresh, backend="libdnn").run(X)
+    session = ac.Session(model()[0], fresh)
     session.tune_kernels(X, effort=3)
     assert next(row.backend for row in session.explain(X) if row.op == "conv") == "opencl"
     assert_close(session.run(X), ac.Session(model()[0]).run(X))

@@ -83,9 +83,11 @@ def test_a_kernel_whose_own_limit_is_below_the_devices_gets_a_smaller_group(engi
     assert max(groups) <= limit
 
 
-def test_transfers_of_more_pieces_than_the_ring_has_arrive_whole(engine):
-    engine, data = limited(engine, largest_block=4096), np.arange(40 * 1024 + 3, dtype=np.float32)
-    result, room = np.zeros_like(data), limited(engine, largest_block=2**20).space.allocate(data.nbytes)
+@pytest.mark.parametrize(("piece", "count"), [(4096, 40 * 1024 + 3), (2**22, 1_400_001)], ids=["many", "large"])
+def test_transfers_of_several_pieces_arrive_whole(engine, piece, count):
+    data = np.arange(count, dtype=np.float32)
+    result, room = np.zeros_like(data), engine.space.allocate(data.nbytes)
+    engine = limited(engine, largest_block=piece)
     segment = copies(engine, data.size, [HOST, engine.space, HOST])
     event = segment.run(segment.bind([]), [Block(data), room, Block(result)], [])
     data[:] = -1

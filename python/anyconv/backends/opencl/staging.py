@@ -7,6 +7,7 @@ place on the compute queue. Only that last, fast copy waits for earlier kernels,
 from __future__ import annotations
 
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from .driver import driver_calls
 from .space import OpenCLSpace
 
 _PIECE_BYTES = 4 << 20
+_PART_BYTES = 1 << 20
 _MOST_SLOTS = 16
 
 
@@ -64,6 +66,7 @@ class Staging:
         self._space, self._transfer = space, transfer
         self._piece = min(_PIECE_BYTES, space.largest_block)
         self._slots: deque[_Slot] = deque()  # least recently used first
+        self._copiers = ThreadPoolExecutor(_PIECE_BYTES // _PART_BYTES - 1)  # its threads start when first needed
 
     def _take(self) -> _Slot:
         if self._slots and (len(self._slots) == _MOST_SLOTS or self._slots[0].is_idle()):
@@ -74,12 +77,22 @@ class Staging:
             self._slots.append(_Slot(self._space, self._transfer, self._piece))
         return self._slots[-1]
 
+    def _fill(self, staged: Array, piece: Array) -> None:
+        """One core copies several times slower than the bus, so a few share a large piece."""
+        parts = [slice(start, start + _PART_BYTES) for start in range(0, len(piece), _PART_BYTES)]
+        others = [self._copiers.submit(np.copyto, staged[part], piece[part]) for part in parts[1:]]
+        try:
+            staged[parts[0]] = piece[parts[0]]
+        finally:
+            for other in others:
+                other.result()
+
     def upload(self, source: Array, buffer: cl.Buffer, offset: int) -> None:
         """The source may change as soon as this returns."""
         for start in range(0, len(source), self._piece):
             piece, slot = source[start : start + self._piece], self._take()
             staged = slot.host[: len(piece)]
-            staged[:] = piece
+            self._fill(staged, piece)
             arrived = cl.enqueue_copy(self._transfer, slot.device, staged, is_blocking=False)
             slot.events.append(arrived)
             self._transfer.flush()
