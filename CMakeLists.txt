@@ -27,6 +27,8 @@ add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno $<$<BOOL:${A
 
 find_package(Threads REQUIRED)
 add_library(anyconv_core STATIC
+  csrc/runtime/chain.cpp
+  csrc/runtime/epilogue.cpp
   csrc/runtime/machine.cpp
   csrc/runtime/program.cpp
   csrc/runtime/scratch.cpp
@@ -71,6 +73,10 @@ function(add_instruction_set name vector)
   string(TOUPPER ${name} upper_name)
   set_property(SOURCE csrc/runtime/machine.cpp APPEND PROPERTY COMPILE_DEFINITIONS ANYCONV_HAS_${upper_name})
 endfunction()
+
+# On x86, GCC leaves independent chains of arithmetic one after another unless it is asked to interleave them.
+set_source_files_properties(csrc/avx/kernels/elementwise.cpp PROPERTIES
+  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>;$<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>")
 
 add_instruction_set(generic GENERIC)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

@@ -6,7 +6,10 @@ An engine imports its library only when it is loaded, so that no process holds t
 from __future__ import annotations
 
 import os
+import subprocess
+import sys
 from collections.abc import Callable
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -36,5 +39,46 @@ def load_onnxruntime(path: Path, threads: int) -> Run:
     return lambda x: np.asarray(session.run(None, {name: x})[0])
 
 
-PEERS: dict[str, Callable[[Path, int], Run]] = {"onnxruntime": load_onnxruntime}
+def load_openvino(path: Path, threads: int) -> Run:
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # importing the converter sends telemetry
+    import openvino
+
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda x: np.asarray(request.infer([x], share_inputs=True)[0])
+
+
+def load_ncnn(path: Path, threads: int) -> Run:
+    import ncnn
+
+    graph, weights = path.with_suffix(".ncnn.param"), path.with_suffix(".ncnn.bin")
+    if not weights.exists():
+        pnnx = str(distribution("pnnx").locate_file("pnnx/pnnx"))
+        subprocess.run([pnnx, path.name, "fp16=0"], cwd=path.parent, check=True, capture_output=True)
+    net = ncnn.Net()
+    net.opt.num_threads = threads
+    net.opt.use_vulkan_compute = net.opt.use_bf16_storage = False
+    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
+    if net.load_param(str(graph)) or net.load_model(str(weights)):
+        raise RuntimeError(f"ncnn cannot load what pnnx made of {path.name}")
+    blobs, workspace = ncnn.UnlockedPoolAllocator(), ncnn.PoolAllocator()  # as in ncnn's own benchmark
+    for pool in (blobs, workspace):
+        pool.set_size_compare_ratio(0)
+
+    def run_sample(sample: Array) -> Array:
+        with net.create_extractor() as extractor:
+            extractor.set_blob_allocator(blobs)
+            extractor.set_workspace_allocator(workspace)
+            extractor.input("in0", ncnn.Mat(sample))
+            return np.array(extractor.extract("out0")[1])
+
+    return lambda x: np.stack([run_sample(sample) for sample in x])
+
+
+PEERS: dict[str, Callable[[Path, int], Run]] = {
+    "onnxruntime": load_onnxruntime,
+    "openvino": load_openvino,
+    "ncnn": load_ncnn,
+}
+SAMPLE_BY_SAMPLE = {"ncnn"}  # these take a file for a batch of 1, whatever the batch
 ENGINES = {"anyconv": load_anyconv, **PEERS}

@@ -1,6 +1,6 @@
 """Times float32 inference and training on a GPU beside PyTorch with cuDNN (TF32 off), and checks that they agree.
 
-Each engine lives in its own process, and they take turns. Start-up is timed too: from the first import to the first
+Each engine lives in its own process, and they take turns. Start-up is timed too: from importing pyopencl to the first
 result, in a new process, with empty caches and then with full ones.
 """
 
@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpu_engines import Array, Case, Loaded, load_anyconv, load_torch, versions, write_weights
+from gpu_engines import Array, Case, Loaded, anyconv_model, load_anyconv, load_torch, versions, write_weights
 
 NETWORKS = ("resnet50", "resnet18", "mobilenet_v2")
 WORK = (("inference", 64), ("inference", 1), ("numpy", 64), ("numpy", 1), ("training", 64))
@@ -46,20 +46,23 @@ def _time_round() -> float:
     return loaded.seconds(max(3, round(ROUND_SECONDS / loaded.seconds(2))))
 
 
-def _time_start(case: Case, cache: str) -> float:
+def _time_start(case: Case, cache: str) -> tuple[float, float]:
+    """Seconds to import anyconv and make the model, and from there to the first result."""
     os.environ.update(ANYCONV_CACHE_DIR=cache, CUDA_CACHE_PATH=cache)  # the second is the driver's own cache
+    _ = case.data
     start = time.perf_counter()
-    load_anyconv(case).wait()
-    return time.perf_counter() - start
+    model = anyconv_model(case)
+    made = time.perf_counter()
+    load_anyconv(case, model=model).wait()
+    return made - start, time.perf_counter() - made
 
 
 def report_starts(case: Case) -> None:
-    seconds = []
     with tempfile.TemporaryDirectory() as cache:
-        for _ in range(2):
+        for which in ("first", "second"):
             with _process() as process:
-                seconds.append(process.submit(_time_start, case, cache).result())
-    print(f"{case.network} {case.work}, batch {case.batch}: first start {seconds[0]:.1f} s, second {seconds[1]:.2f} s")
+                model, session = process.submit(_time_start, case, cache).result()
+            print(f"{case.network} {case.work}, {which} start: {session:.2f} s, after {model:.2f} s to make the model")
 
 
 def main() -> int:

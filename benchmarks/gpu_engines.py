@@ -6,6 +6,7 @@ An engine imports its library only when it is loaded, so that no process holds b
 from __future__ import annotations
 
 import copy
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Case:
     work: str  # "inference" and "training" have their inputs on the device; "numpy" is inference from and to the host
     batch: int
 
+    @functools.cached_property
     def data(self) -> tuple[Array, Array]:
         random = np.random.default_rng(1)
         return random.standard_normal((self.batch, 3, 224, 224), np.float32), random.integers(0, 1000, self.batch)
@@ -45,15 +47,22 @@ class Loaded(NamedTuple):
         return (time.perf_counter() - start) / calls
 
 
-def load_anyconv(case: Case, tune: bool = False) -> Loaded:
-    import pyopencl.array
-
+def anyconv_model(case: Case) -> Any:
     import anyconv as ac
 
     model = getattr(ac.models, case.network)()
     model.load_state_dict(case.weights)
+    return model
+
+
+def load_anyconv(case: Case, tune: bool = False, model: Any = None) -> Loaded:
+    import pyopencl.array
+
+    import anyconv as ac
+
+    model = anyconv_model(case) if model is None else model
     device = ac.OpenCLDevice(ac.DeviceType.GPU)
-    session, (x, labels) = ac.Session(model, device), case.data()
+    session, (x, labels) = ac.Session(model, device), case.data
     if tune and case.work != "training":
         session.tune_kernels(x)
     if case.work == "numpy":
@@ -103,7 +112,7 @@ def _graphed(function: Callable[[], Any]) -> Loaded:
 def _load_torch_in(case: Case, model: Any, memory_format: Any) -> Loaded:
     import torch
 
-    x, labels = (torch.from_numpy(array) for array in case.data())
+    x, labels = (torch.from_numpy(array) for array in case.data)
     model = copy.deepcopy(model).to("cuda", memory_format=memory_format)
     inputs, targets = x.to("cuda", memory_format=memory_format), labels.cuda()
     if case.work == "training":

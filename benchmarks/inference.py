@@ -7,12 +7,12 @@ all alike, and pause in between, so that one's spinning threads are asleep befor
 from __future__ import annotations
 
 import argparse
+import json
 import multiprocessing
 import statistics
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -20,11 +20,13 @@ from pathlib import Path
 
 import numpy as np
 
-from engines import ENGINES, PEERS, Array, Run
+from engines import ENGINES, PEERS, SAMPLE_BY_SAMPLE, Array, Run
+from limits import measure_limits
 
 TOLERANCE = 1e-4  # of the largest output
-ROUND_SECONDS = 0.3
-PAUSE_SECONDS = 0.15
+ROUND_SECONDS = 0.2
+PAUSE_SECONDS = 0.1
+FILES = Path(__file__).parents[1] / "build" / "networks"
 
 _loaded: list[tuple[Run, Array]] = []  # in an engine's process
 
@@ -36,25 +38,26 @@ def _load(engine: str, path: Path, threads: int, x: Array) -> Array:
 
 
 def _time_round() -> list[float]:
-    """The first runs wake the threads and refill the caches, and do not count."""
+    """The first run wakes the threads and refills the caches, and does not count."""
     ((run, x),) = _loaded
-    for _ in range(2):
-        run(x)
+    run(x)
     seconds: list[float] = []
-    while len(seconds) < 3 or sum(seconds) < ROUND_SECONDS:
+    while len(seconds) < 2 or sum(seconds) < ROUND_SECONDS:
         start = time.perf_counter()
         run(x)
         seconds.append(time.perf_counter() - start)
     return seconds
 
 
-def measure(engines: Sequence[str], path: Path, x: Array, threads: int, rounds: int) -> dict[str, tuple[float, Array]]:
-    """Each engine's median time, and its output."""
+def measure(paths: Mapping[str, Path], x: Array, threads: int, rounds: int) -> dict[str, tuple[float, Array]]:
+    """Each engine's median time on its file, and its output."""
+    engines = list(paths)
     spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         processes = {engine: stack.enter_context(ProcessPoolExecutor(1, spawn)) for engine in engines}
         outputs = {
-            engine: process.submit(_load, engine, path, threads, x).result() for engine, process in processes.items()
+            engine: process.submit(_load, engine, paths[engine], threads, x).result()
+            for engine, process in processes.items()
         }
         seconds: dict[str, list[float]] = {engine: [] for engine in engines}
         for _ in range(rounds):
@@ -64,43 +67,56 @@ def measure(engines: Sequence[str], path: Path, x: Array, threads: int, rounds: 
     return {engine: (statistics.median(seconds[engine]), outputs[engine]) for engine in engines}
 
 
+def network_file(name: str, batch: int) -> Path:
+    """Files are kept, because exporting and converting take longer than timing."""
+    from networks import export
+
+    path = FILES / f"{name}_batch{batch}.onnx"
+    if not path.exists():
+        FILES.mkdir(parents=True, exist_ok=True)
+        export(name, batch, path)
+    return path
+
+
 def main() -> int:
     # Imported here, because the engines' processes import this file too.
     from anyconv.backends.cpu import host_engine
     from anyconv.backends.cpu.machine import choose_threads
-    from networks import NETWORKS, export
+    from networks import NETWORKS
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--threads", type=int, default=choose_threads(None))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--json", type=Path, help="where to save the times, for chart.py")
     options = parser.parse_args()
 
-    print(f"{host_engine(threads=options.threads).identity}; float32, batch {options.batch}; median milliseconds")
+    setting = f"{host_engine(threads=options.threads).identity}; float32, batch {options.batch}"
+    print(setting)
+    print("FMA peak {:.0f} GFLOP/s, memory {:.0f} GB/s".format(*measure_limits(options.threads)))
     print(", ".join(f"{peer} {version(peer)}" for peer in options.peers))
-    print(
-        f"\n{'network':<14}{'anyconv':>9}"
-        + "".join(f"{peer:>13}{'speed-up':>10}{'difference':>12}" for peer in options.peers)
-    )
-    agree = True
+    print("\nMedian milliseconds, anyconv's speed-up, and the largest difference relative to the largest output")
+    print(f"{'network':<16}{'anyconv':>9}" + "".join(f"{peer:>18}" for peer in options.peers) + f"{'difference':>12}")
+    times, worst = {}, 0.0
     for name in options.networks:
         x = np.random.default_rng(1).standard_normal((options.batch, *NETWORKS[name]), np.float32)
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, f"{name}.onnx")
-            export(name, options.batch, path)
-            results = measure(["anyconv", *options.peers], path, x, options.threads, options.rounds)
-        own_seconds, own_output = results.pop("anyconv")
-        row = f"{name:<14}{own_seconds * 1e3:>9.2f}"
-        for seconds, output in results.values():
-            difference = float(np.abs(own_output - output).max() / np.abs(output).max())
-            agree &= difference <= TOLERANCE
-            row += f"{seconds * 1e3:>13.2f}{seconds / own_seconds:>9.2f}x{difference:>12.1e}"
-        print(row, flush=True)
-    if not agree:
-        print(f"\nOutputs differ by more than {TOLERANCE} of the largest.", file=sys.stderr)
-    return 0 if agree else 1
+        batches = {engine: 1 if engine in SAMPLE_BY_SAMPLE else options.batch for engine in ["anyconv", *options.peers]}
+        paths = {engine: network_file(name, batch) for engine, batch in batches.items()}
+        results = measure(paths, x, options.threads, options.rounds)
+        times[name] = {engine: seconds for engine, (seconds, _) in results.items()}
+        own_seconds, own = results.pop("anyconv")
+        difference = np.max([np.abs(own - output).max() / np.abs(output).max() for _, output in results.values()])
+        worst = float(np.maximum(worst, difference))
+        peers = "".join(f"{seconds * 1e3:>11.2f}{seconds / own_seconds:>6.2f}x" for seconds, _ in results.values())
+        print(f"{name:<16}{own_seconds * 1e3:>9.2f}{peers}{difference:>12.1e}", flush=True)
+    if options.json:
+        options.json.write_text(json.dumps({"setting": setting, "seconds": times}))
+    if worst <= TOLERANCE:
+        return 0
+    print(f"\nOutputs differ by more than {TOLERANCE} of the largest.", file=sys.stderr)
+    return 1
 
 
 if __name__ == "__main__":

@@ -9,17 +9,25 @@ import numpy as np
 
 import anyconv as ac
 
-# Functions of ac.models, with the shape of one input.
+# With the shape of one input. Each is a function of ac.models, or else of torch_networks.
 NETWORKS = {
+    "vgg16": (3, 224, 224),
     "resnet18": (3, 224, 224),
     "resnet50": (3, 224, 224),
-    "vgg16": (3, 224, 224),
+    "squeezenet1_1": (3, 224, 224),
+    "densenet121": (3, 224, 224),
     "mobilenet_v2": (3, 224, 224),
+    "efficientnet_b0": (3, 224, 224),
+    "convnext_tiny": (3, 224, 224),
 }
 
 
 def export(name: str, batch: int, path: Path) -> None:
     """Weights are random, at the scale that carries a signal through ReLUs, so that outputs depend on every layer."""
+    if not hasattr(ac.models, name):
+        import torch_networks
+
+        return torch_networks.export(name, (batch, *NETWORKS[name]), path)
     model = getattr(ac.models, name)()
     rng = np.random.default_rng(0)
     state = model.state_dict()

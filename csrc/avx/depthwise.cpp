@@ -3,6 +3,7 @@
 // A band's inputs, padding included, are listed in a table of pointers, so the kernels have no case for the borders.
 // Weights are packed as [tap][channel].
 #include "avx/avx.h"
+#include "runtime/chain.h"
 #include "runtime/simple_step.h"
 
 namespace anyconv::avx {
@@ -17,20 +18,21 @@ class Bands {
     step.reads(conv.x);
     tap_stride_ = round_up(x_.channels, target.kernels.lanes);
     span_ = window_.columns.span(y_.width);
-    streams_ = conv.x.size() * Index{sizeof(float)} > 2 * target.threads * target.cache_bytes;
+    streams_ = (x_.address.slot == band_slot ? conv.y : conv.x).size() * Index{sizeof(float)} >
+               2 * target.threads * target.cache_bytes;
     const double cycles = static_cast<double>(y_.pixels()) * tap_stride_ * (window_.taps() + 4) / target.kernels.lanes;
     tasks_ = target.tasks_for(cycles, y_.batch * y_.height);
     table_ = step.task_scratch.reserve<const float*>(window_.rows.span(std::min(most_rows, y_.height)) * span_);
   }
 
   Index tasks() const { return tasks_; }
+  Range rows_of(Index task) const { return Range{0, y_.batch * y_.height}.part(task, tasks_); }
   Index tap_stride() const { return tap_stride_; }
 
-  // Calls body(first pixel, inputs) for each output row of one task.
+  // Calls body(first pixel, inputs) for each of the output's `rows`, which are numbered through the batch.
   template <class Body>
-  void for_each_row(const Context& context, Index task, char* scratch, Body body) const {
+  void for_each_row(const Context& context, Range rows, char* scratch, Body body) const {
     const float** table = table_.in(scratch);
-    const Range rows = Range{0, y_.batch * y_.height}.part(task, tasks_);
     for (Index done = rows.begin; done < rows.end;) {
       const Index sample = done / y_.height, top = done % y_.height;
       const Index count = std::min({most_rows, y_.height - top, rows.end - done});
@@ -69,10 +71,13 @@ class Bands {
   Region<const float*> table_;
 };
 
-class DepthwiseConv final : public Step {
+class DepthwiseConv final : public RowStep {
  public:
   DepthwiseConv(const Target& target, const Sliding& conv, const std::optional<View>& packed, const Epilogue& epilogue)
-      : kernels_(target.kernels.depthwise), bands_(target, conv, *this), output_(target, conv.y, epilogue, *this) {
+      : RowStep(conv),
+        kernels_(target.kernels.depthwise),
+        bands_(target, conv, *this),
+        output_(target, conv.y, epilogue, *this) {
     require(packed.has_value() == (conv.window.taps() > 0), "a convolution has weights exactly if it has taps");
     if (packed) {
       weights_ = checked_vector(*packed, conv.window.taps() * bands_.tap_stride());
@@ -83,15 +88,18 @@ class DepthwiseConv final : public Step {
   }
 
   void run(const Context& context) const override {
+    context.team.for_each(bands_.tasks(),
+                          [&](Index task, char* scratch) { compute_rows(context, bands_.rows_of(task), scratch); });
+  }
+
+  void compute_rows(const Context& context, Range rows, char* scratch) const override {
     const Image& y = output_.image;
     const float* weights = weights_ ? context.data(*weights_) : nullptr;
-    context.team.for_each(bands_.tasks(), [&](Index task, char* scratch) {
-      bands_.for_each_row(context, task, scratch, [&](const Pixel& first, const DepthwiseRow& row) {
-        output_.locate(context, first, y.width, outputs_.in(scratch), addends_.in(scratch));
-        kernels_.forward(row, weights, outputs_.in(scratch), output_.finish(context, addends_.in(scratch)));
-        const Index number = (first.sample * y.height + first.row) * y.width;
-        output_.interpret(context, {number, number + y.width}, {0, y.channels}, scratch);
-      });
+    bands_.for_each_row(context, rows, scratch, [&](const Pixel& first, const DepthwiseRow& row) {
+      output_.locate(context, first, y.width, outputs_.in(scratch), addends_.in(scratch));
+      kernels_.forward(row, weights, outputs_.in(scratch), output_.finish(context, addends_.in(scratch)));
+      const Index number = (first.sample * y.height + first.row) * y.width;
+      output_.interpret(context, {number, number + y.width}, {0, y.channels}, scratch);
     });
   }
 
@@ -130,7 +138,7 @@ class DepthwiseWeightGrad final : public Step {
       std::fill_n(recent, size_, 0.0f);
       std::fill_n(total, size_, 0.0f);
       Index pending = 0;
-      bands_.for_each_row(context, task, scratch, [&](const Pixel& first, const DepthwiseRow& row) {
+      bands_.for_each_row(context, bands_.rows_of(task), scratch, [&](const Pixel& first, const DepthwiseRow& row) {
         kernels_.depthwise.add_weight_grad(row, context.data(y_.address) + y_.offset(first), y_.pixel_stride, recent);
         if ((pending += y_.width) < pixels_per_flush) return;
         add(recent, total);

@@ -4,6 +4,7 @@
 // pixels, whose inputs stay in L2, through a run of panels; the weights stream past in the order in which they lie, and
 // each product prefetches the next one's.
 #include "avx/avx.h"
+#include "runtime/chain.h"
 #include "runtime/simple_step.h"
 
 namespace anyconv::avx {
@@ -22,10 +23,11 @@ struct Panels {
   Index offset(Index group, Index panel) const { return (group * round_up(channels, lanes) + panel * width) * depth; }
 };
 
-class DirectConv final : public Step {
+class DirectConv final : public RowStep {
  public:
   DirectConv(const Target& target, const Sliding& conv, const std::optional<View>& packed, const Epilogue& epilogue)
-      : kernels_(target.kernels.gemm),
+      : RowStep(conv),
+        kernels_(target.kernels.gemm),
         x_(channels_last(conv.x)),
         output_(target, conv.y, epilogue, *this),
         window_(conv.window),
@@ -47,7 +49,7 @@ class DirectConv final : public Step {
     plan_tasks(target);
     choose_streamed(target);
 
-    const Index block = divide_up(divide_up(output_.image.pixels(), tile_rows), pixel_blocks_) * tile_rows;
+    const Index block = block_ = divide_up(divide_up(output_.image.pixels(), tile_rows), pixel_blocks_) * tile_rows;
     inputs_ = task_scratch.reserve<const float*>(taps_ * block);
     outputs_ = task_scratch.reserve<float*>(block);
     addends_ = task_scratch.reserve<const float*>(block);
@@ -62,6 +64,13 @@ class DirectConv final : public Step {
       const Range panels = Range{0, groups_ * panels_.count()}.part(slab * runs_ + task % runs_, slabs_ * runs_);
       compute(context, {tiles.begin * tile_rows, std::min(pixels, tiles.end * tile_rows)}, panels, scratch);
     });
+  }
+
+  void compute_rows(const Context& context, Range rows, char* scratch) const override {
+    const Range pixels{rows.begin * output_.image.width, rows.end * output_.image.width};
+    const Index blocks = divide_up(pixels.size(), block_);
+    for (Index block = 0; block < blocks; ++block)
+      compute(context, pixels.part(block, blocks), {0, groups_ * panels_.count()}, scratch);
   }
 
  private:
@@ -94,7 +103,9 @@ class DirectConv final : public Step {
   void choose_streamed(const Target& target) {
     const Image& y = output_.image;
     if (panels_.offset(groups_, 0) * Index{sizeof(float)} > target.cache_bytes / 4 || slabs_ * runs_ > 1) return;
-    const Image& larger = x_.pixels() == y.pixels() && x_.channels > y.channels ? x_ : y;
+    const bool in_step = x_.pixels() == y.pixels(), in_band = y.address.slot == band_slot;
+    if (in_band && !in_step) return;
+    const Image& larger = in_step && (in_band || x_.channels > y.channels) ? x_ : y;
     if (larger.evenly_spaced() && larger.pixel_stride == larger.channels) streamed_ = larger;
   }
 
@@ -191,6 +202,7 @@ class DirectConv final : public Step {
   bool joined_;
   Index taps_, depth_;
   Index slabs_ = 1, pixel_blocks_, runs_;
+  Index block_;  // the most pixels in one
   std::vector<float> zeros_;
   Region<const float*> inputs_, addends_;
   Region<float*> outputs_;

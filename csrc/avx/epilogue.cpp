@@ -4,31 +4,18 @@ namespace anyconv::avx {
 
 Output::Output(const Target& target, const View& view, const Epilogue& epilogue, Step& step)
     : image(channels_last(view)), low_(epilogue.low), high_(epilogue.high) {
-  step.writes(view);
-  if (epilogue.bias) {
-    bias_ = checked_vector(*epilogue.bias, image.channels);
-    step.reads(*epilogue.bias);
-  }
-  if (epilogue.residual) {
-    require(epilogue.residual->shape == view.shape, "a residual has the shape of the output");
-    residual_ = channels_last(*epilogue.residual);
-    step.reads(*epilogue.residual);
-  }
+  epilogue.declare(view, step);
+  if (epilogue.bias) bias_ = epilogue.bias->address;
+  if (epilogue.residual) residual_ = channels_last(*epilogue.residual);
   if (!epilogue.program) return;
 
   operands_.push_back(image);
-  for (const View& operand : epilogue.operands) {
-    require(operand.shape == view.shape, "an epilogue's operands have the shape of the output");
-    operands_.emplace_back(operand);
-    step.reads(operand);
-  }
+  for (const View& operand : epilogue.operands) operands_.emplace_back(operand);
   std::vector<BlockLayout> layouts;
   for (const Image& operand : operands_) {
     layouts.push_back({Type::float32, operand.pixel_stride, operand.channel_stride});
     evenly_spaced_ = evenly_spaced_ && operand.evenly_spaced();
   }
-  epilogue.program->check(operands_.size());
-  require(epilogue.program->results.size() == 1, "an epilogue has one result");
   interpreter_.emplace(target, *epilogue.program, layouts, image.pixels(), image.channels, step.task_scratch);
 }
 

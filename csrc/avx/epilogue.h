@@ -1,22 +1,14 @@
-// What happens to a convolution's sums on their way to the output: program(clamp(sum + bias + residual), operands).
+// Applying an epilogue with the vector kernels.
 #pragma once
 
-#include <limits>
-#include <optional>
-
 #include "avx/interpreter.h"
+#include "runtime/epilogue.h"
 
 namespace anyconv::avx {
 
-constexpr float unbounded = std::numeric_limits<float>::infinity();
-constexpr Finish no_finish{nullptr, nullptr, -unbounded, unbounded};
+using anyconv::Epilogue;
 
-struct Epilogue {
-  std::optional<View> bias, residual;
-  float low = -unbounded, high = unbounded;
-  std::optional<Program> program;  // its input 0 is the clamped value, and the operands follow
-  std::vector<View> operands;      // broadcast to the output's shape
-};
+constexpr Finish no_finish{nullptr, nullptr, -unbounded, unbounded};
 
 // A convolution's output, with its epilogue prepared. Kernels apply the first part in registers, and the program is
 // interpreted in place while the fresh pixels are still in cache.

@@ -1,5 +1,6 @@
 // Pooling. The forward passes share out output rows. Windows overlap, so gradients share out samples and channels.
 #include "avx/avx.h"
+#include "runtime/chain.h"
 #include "runtime/simple_step.h"
 
 namespace anyconv::avx {
@@ -41,18 +42,45 @@ struct Pooling {
   }
 };
 
-// The step calls body(pooling, patch, pixel, output) for each output pixel.
+// Calls body(pooling, patch, pixel, output) for each output pixel.
+template <class Body>
+class Forward final : public RowStep {
+ public:
+  Forward(const Target& target, const Sliding& pool, Body body)
+      : RowStep(pool),
+        pooling_(target, pool),
+        tasks_(target.tasks_for(pooling_.cycles, pooling_.y.pixels())),
+        body_(body) {
+    reads(pool.x);
+    writes(pool.y);
+  }
+
+  void run(const Context& context) const override {
+    context.team.for_each(
+        tasks_, [&](Index task, char*) { compute(context, Range{0, pooling_.y.pixels()}.part(task, tasks_)); });
+  }
+
+  void compute_rows(const Context& context, Range rows, char*) const override {
+    compute(context, {rows.begin * pooling_.y.width, rows.end * pooling_.y.width});
+  }
+
+ private:
+  void compute(const Context& context, Range pixels) const {
+    float* x = context.data(pooling_.x.address);
+    float* y = context.data(pooling_.y.address);
+    pooling_.for_each_output(pixels, [&](const Pixel& at) {
+      body_(pooling_, pooling_.patch(pooling_.x, x, at), at, y + pooling_.y.offset(at));
+    });
+  }
+
+  Pooling pooling_;
+  Index tasks_;
+  Body body_;
+};
+
 template <class Body>
 StepPtr forward(const Target& target, const Sliding& pool, Body body) {
-  const Pooling pooling(target, pool);
-  const Index tasks = target.tasks_for(pooling.cycles, pooling.y.pixels());
-  return simple_step({pool.x}, pool.y, tasks, [=](const Context& context, Index task) {
-    float* x = context.data(pooling.x.address);
-    float* y = context.data(pooling.y.address);
-    pooling.for_each_output(Range{0, pooling.y.pixels()}.part(task, tasks), [&](const Pixel& at) {
-      body(pooling, pooling.patch(pooling.x, x, at), at, y + pooling.y.offset(at));
-    });
-  });
+  return std::make_shared<Forward<Body>>(target, pool, body);
 }
 
 // The step clears the gradient, and calls body(context, pooling, its patch, pixel, channels, output's gradient).

@@ -2,6 +2,7 @@
 #include "avx/avx.h"
 #include "bindings/bindings.h"
 #include "nnpack/nnpack.h"
+#include "runtime/chain.h"
 #include "runtime/machine.h"
 #include "tinycnn/tinycnn.h"
 
@@ -92,6 +93,8 @@ void bind_records(py::module_& module) {
 
 void bind_steps(py::module_& module) {
   bind_records(module);
+  module.attr("BAND_SLOT") = band_slot;
+  module.def("chain", chain);
 
   module.def("tiny_conv", tinycnn::conv);
   module.def("tiny_conv_input_grad", tinycnn::conv_input_grad);

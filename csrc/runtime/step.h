@@ -23,10 +23,12 @@ struct Context {
   char* const* resident;
   char* const* transient;
   Team& team;
+  char* band = nullptr;
 
   template <class T = float>
   T* data(const Address& address) const {
-    return reinterpret_cast<T*>((address.resident ? resident : transient)[address.slot] + address.offset);
+    char* buffer = address.slot == band_slot ? band : (address.resident ? resident : transient)[address.slot];
+    return reinterpret_cast<T*>(buffer + address.offset);
   }
 };
 
@@ -81,7 +83,7 @@ class Step {
   ScratchLayout task_scratch;    // each running task has its own
   ScratchLayout shared_scratch;  // all tasks of one run see the same
 
- private:
+ protected:
   std::vector<Access> accesses_;
 };
 

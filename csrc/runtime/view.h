@@ -43,6 +43,9 @@ struct Address {
   Index offset;  // bytes
 };
 
+// In neither table: the image between two chained steps.
+constexpr Index band_slot = INT32_MAX;
+
 struct View {
   Address address;
   Type type;

@@ -21,49 +21,59 @@ ANYCONV_INLINE Vec with_sign_of(Vec magnitude, Vec sign) {
   return from_bits(bits(abs(magnitude)) | (bits(sign) & INT32_MIN));
 }
 
-ANYCONV_INLINE Vec power_of_two(IntVec exponent) { return from_bits(((exponent + 127) & 0xff) << 23); }
+// Adding this to a small number rounds it to an integer n, and leaves the exponent field of 2^n in the low bits.
+constexpr float rounder = 0x1.8p23f + 127;
 
-// e^x = 2^exponent * (1 + excess)
-struct Exponential {
-  IntVec exponent;
-  Vec excess;
+ANYCONV_INLINE Vec power_of_two(Vec rounded) {
+  using Unsigned = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
+  return reinterpret_cast<Vec>(reinterpret_cast<Unsigned>(rounded) << 23);
+}
+
+// x = n log(2) + rest, where `rounded` is n + rounder.
+struct Reduced {
+  Vec rounded, rest;
 };
 
-ANYCONV_INLINE Exponential split_exponential(Vec x) {
-  const Vec rounder = broadcast(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
-  const Vec shifted = multiply_add(x, broadcast(1.44269504f), rounder);
-  const Vec whole = shifted - rounder;
-  const Vec rest = multiply_add(whole, broadcast(-ln2_low), multiply_add(whole, broadcast(-ln2_high), x));
-  constexpr float taylor[] = {1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1};
-  return {bits(abs(shifted)) - bits(rounder), rest * polynomial(rest, taylor)};
+ANYCONV_INLINE Reduced reduce_by_ln2(Vec x) {
+  const Vec rounded = multiply_add(x, broadcast(1.44269504f), broadcast(rounder));
+  const Vec whole = rounded - rounder;
+  return {rounded, multiply_add(whole, broadcast(-ln2_low), multiply_add(whole, broadcast(-ln2_high), x))};
+}
+
+// The polynomials below are minimax fits. This one gives 2^x - 1, with a small relative error near 0, for |x| < 126.
+ANYCONV_INLINE Vec exp2_minus_one(Vec x) {
+  constexpr float fit[] = {1.540351497e-04f, 1.339074148e-03f, 9.618237512e-03f,
+                           5.550357423e-02f, 2.402264979e-01f, 6.931471879e-01f};
+  const Vec rounded = x + rounder, rest = x - (rounded - rounder), scale = power_of_two(rounded);
+  return multiply_add(rest * scale, polynomial(rest, fit), scale - 1);
 }
 
 ANYCONV_INLINE Vec exp(Vec x) {
-  const Exponential parts = split_exponential(clamp(x, broadcast(-104), broadcast(89)));
-  const IntVec half = parts.exponent >> 1;  // two factors reach the overflow and underflow that one cannot
-  return (parts.excess + 1) * power_of_two(half) * power_of_two(parts.exponent - half);
+  constexpr float taylor[] = {1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1, 1};
+  const Reduced parts = reduce_by_ln2(clamp(x, broadcast(-104), broadcast(89)));
+  // Two factors reach the overflow and underflow that one cannot.
+  const Vec half = multiply_add(parts.rounded - rounder, broadcast(0.5f), broadcast(rounder));
+  return polynomial(parts.rest, taylor) * power_of_two(half) * power_of_two(parts.rounded - half + rounder);
 }
 
-// e^x - 1 for |x| below 87.
-ANYCONV_INLINE Vec exp_minus_one(Vec x) {
-  const Exponential parts = split_exponential(x);
-  const Vec scale = power_of_two(parts.exponent);
-  return multiply_add(parts.excess, scale, scale - 1);
+// At the upper bound the power of two is infinite, which gives exactly 0.
+ANYCONV_INLINE Vec sigmoid(Vec x) {
+  constexpr float fit[] = {8.290305831e-03f, 4.189798906e-02f, 1.666763667e-01f, 4.999914910e-01f, 9.999997070e-01f, 1};
+  const Reduced parts = reduce_by_ln2(clamp(-x, broadcast(-80), broadcast(89)));
+  return 1 / multiply_add(polynomial(parts.rest, fit), power_of_two(parts.rounded), broadcast(1));
 }
-
-ANYCONV_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
 
 ANYCONV_INLINE Vec tanh(Vec x) {
-  const Vec growth = exp_minus_one(2 * at_most(abs(x), broadcast(10)));
+  const Vec growth = exp2_minus_one(2.88539008f * at_most(abs(x), broadcast(10)));
   return with_sign_of(growth / (growth + 2), x);
 }
 
-// erf(x) = 1 - e^(-x p(x)), where p is a minimax fit on [0, 4] with a relative error in erf of 4e-8.
+// erf(x) = 1 - 2^(x p(x)) on [0, 4].
 ANYCONV_INLINE Vec erf(Vec x) {
-  constexpr float fit[] = {4.070316438e-05f,  -3.809648514e-04f, 1.251642617e-03f, 2.058644487e-04f,
-                           -1.932182498e-02f, 1.028144500e-01f,  6.366164908e-01f, 1.128379207e+00f};
+  constexpr float fit[] = {-5.872225340e-05f, 5.496161019e-04f,  -1.805738597e-03f, -2.969996192e-04f,
+                           2.787550108e-02f,  -1.483298971e-01f, -9.184434542e-01f, -1.627907086e+00f};
   const Vec magnitude = at_most(abs(x), broadcast(4));
-  return with_sign_of(exp_minus_one(-magnitude * polynomial(magnitude, fit)), x);
+  return with_sign_of(exp2_minus_one(magnitude * polynomial(magnitude, fit)), x);
 }
 
 // x = 2^exponent * m with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1)).

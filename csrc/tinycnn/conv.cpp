@@ -1,4 +1,5 @@
 // Convolution by im2col: gather what a strip of pixels reads into rows, one per tap, and multiply them by the weights.
+#include "tinycnn/scalar.h"
 #include "tinycnn/tinycnn.h"
 
 namespace anyconv::tinycnn {
@@ -34,36 +35,51 @@ void im2col(const Image& from, const float* data, Range channels, const Image& t
 // The output, or if transposed the input gradient.
 class Conv final : public Step {
  public:
-  Conv(const Sliding& conv, const View& weights, const std::optional<View>& bias, bool transposed)
+  Conv(const Sliding& conv, const View& weights, const Epilogue& epilogue, bool transposed)
       : from_(transposed ? conv.y : conv.x),
         to_(transposed ? conv.x : conv.y),
         weights_(conv.checked_weights(weights)),
+        epilogue_(epilogue),
         window_(conv.window),
         groups_(conv.groups),
         transposed_(transposed) {
     reads(transposed ? conv.y : conv.x);
     reads(weights);
-    writes(transposed ? conv.x : conv.y);
-    if (bias) {
-      bias_ = checked_vector(*bias, to_.channels);
-      reads(*bias);
-    }
+    epilogue.declare(transposed ? conv.x : conv.y, *this);
+    values_ = task_scratch.reserve<float>(epilogue.program ? epilogue.program->code.size() : 0);
     columns_ = task_scratch.reserve<float>(from_.channels / groups_ * window_.taps() * strip);
   }
 
   void run(const Context& context) const override {
     context.team.for_each(divide_up(to_.pixels(), strip) * groups_, [&](Index task, char* scratch) {
-      compute(context, Range{0, to_.pixels()}.block(task / groups_, strip), task % groups_, columns_.in(scratch));
+      compute(context, Range{0, to_.pixels()}.block(task / groups_, strip), task % groups_, scratch);
     });
   }
 
  private:
-  void compute(const Context& context, Range pixels, Index group, float* columns) const {
+  float finish(const Context& context, const Pixel& at, Index channel, float sum, char* scratch) const {
+    const auto element = [&](const View& view) {
+      const std::vector<Index>& strides = view.strides;
+      return context.data(
+          view.address)[at.sample * strides[0] + channel * strides[1] + at.row * strides[2] + at.column * strides[3]];
+    };
+    if (epilogue_.bias) sum += context.data(epilogue_.bias->address)[channel];
+    if (epilogue_.residual) sum += element(*epilogue_.residual);
+    sum = std::min(std::max(sum, epilogue_.low), epilogue_.high);  // in this order, both keep a NaN
+    if (!epilogue_.program) return sum;
+    float* values = values_.in(scratch);
+    evaluate(*epilogue_.program, values,
+             [&](int input) { return input == 0 ? sum : element(epilogue_.operands[input - 1]); });
+    return values[epilogue_.program->results.front()];
+  }
+
+  void compute(const Context& context, Range pixels, Index group, char* scratch) const {
+    float* columns = columns_.in(scratch);
     const Range sources = Range{0, from_.channels}.part(group, groups_);
     const Range targets = Range{0, to_.channels}.part(group, groups_);
     im2col(from_, context.data(from_.address), sources, to_, pixels, window_, transposed_, columns);
-    Index offsets[strip];
-    for (Index p = 0; p < pixels.size(); ++p) offsets[p] = to_.offset(to_.pixel(pixels.begin + p));
+    Pixel places[strip];
+    for (Index p = 0; p < pixels.size(); ++p) places[p] = to_.pixel(pixels.begin + p);
 
     const float* weights = context.data(weights_.address);
     for (Index target = targets.begin; target < targets.end; ++target) {
@@ -79,18 +95,18 @@ class Conv final : public Step {
           }
         }
       }
-      const float bias = bias_ ? context.data(*bias_)[target] : 0;
       float* out = context.data(to_.address) + target * to_.channel_stride;
-      for (Index p = 0; p < pixels.size(); ++p) out[offsets[p]] = sums[p] + bias;
+      for (Index p = 0; p < pixels.size(); ++p)
+        out[to_.offset(places[p])] = finish(context, places[p], target, sums[p], scratch);
     }
   }
 
   Image from_, to_, weights_;
-  std::optional<Address> bias_;
+  Epilogue epilogue_;
   Window window_;
   Index groups_;
   bool transposed_;
-  Region<float> columns_;
+  Region<float> columns_, values_;
 };
 
 class WeightGrad final : public Step {
@@ -150,12 +166,12 @@ class WeightGrad final : public Step {
 
 }  // namespace
 
-StepPtr conv(const Target&, const Sliding& conv, const View& weights, const std::optional<View>& bias) {
-  return std::make_shared<Conv>(conv, weights, bias, false);
+StepPtr conv(const Target&, const Sliding& conv, const View& weights, const Epilogue& epilogue) {
+  return std::make_shared<Conv>(conv, weights, epilogue, false);
 }
 
-StepPtr conv_input_grad(const Target&, const Sliding& conv, const View& weights) {
-  return std::make_shared<Conv>(conv, weights, std::nullopt, true);
+StepPtr conv_input_grad(const Target&, const Sliding& conv, const View& weights, const Epilogue& epilogue) {
+  return std::make_shared<Conv>(conv, weights, epilogue, true);
 }
 
 StepPtr conv_weight_grad(const Target&, const Sliding& conv, const View& weight_grad) {

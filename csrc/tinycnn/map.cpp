@@ -1,41 +1,10 @@
-// An element-wise program, one element at a time, with the C library's functions and sums in double precision.
-#include <cmath>
-
+// An element-wise program, one element at a time, with sums in double precision.
 #include "runtime/loops.h"
+#include "tinycnn/scalar.h"
 #include "tinycnn/tinycnn.h"
 
 namespace anyconv::tinycnn {
 namespace {
-
-float compute(const Instruction& instruction, const float* values) {
-  const int count = arity(instruction.op);
-  const float a = count > 0 ? values[instruction.a] : 0, b = count > 1 ? values[instruction.b] : 0;
-  // clang-format off
-  switch (instruction.op) {
-    case Op::neg:        return -a;
-    case Op::abs:        return std::abs(a);
-    case Op::sqrt:       return std::sqrt(a);
-    case Op::exp:        return std::exp(a);
-    case Op::log:        return std::log(a);
-    case Op::tanh:       return std::tanh(a);
-    case Op::sigmoid:    return 1 / (1 + std::exp(-a));
-    case Op::erf:        return std::erf(a);
-    case Op::floor:      return std::floor(a);
-    case Op::add:        return a + b;
-    case Op::sub:        return a - b;
-    case Op::mul:        return a * b;
-    case Op::div:        return a / b;
-    case Op::max:        return a > b || std::isnan(a) ? a : b;
-    case Op::min:        return a < b || std::isnan(a) ? a : b;
-    case Op::pow:        return std::pow(a, b);
-    case Op::less:       return a < b;
-    case Op::less_equal: return a <= b;
-    case Op::equal:      return a == b;
-    case Op::where:      return a != 0 ? b : values[instruction.c];
-    default:             return instruction.constant;
-  }
-  // clang-format on
-}
 
 class ScalarMap final : public Step {
  public:
@@ -63,7 +32,10 @@ class ScalarMap final : public Step {
       Odometer position(counts_, kept.begin * terms_);
       for (Index i = 0; i < kept.size(); ++i) {
         for (Index term = 0; term < terms_; ++term, position.advance()) {
-          evaluate(context, position, values_.in(scratch));
+          evaluate(map_.program, values_.in(scratch), [&](int number) {
+            const View& input = map_.inputs[number];
+            return read_as_float(context.data<char>(input.address), input.type, position.offset(input.strides));
+          });
           store(context, position, term, values_.in(scratch), totals_.in(scratch));
         }
       }
@@ -71,18 +43,6 @@ class ScalarMap final : public Step {
   }
 
  private:
-  void evaluate(const Context& context, const Odometer& position, float* values) const {
-    for (const Instruction& instruction : map_.program.code) {
-      if (instruction.op == Op::input) {
-        const View& input = map_.inputs[instruction.a];
-        values[instruction.result] =
-            read_as_float(context.data<char>(input.address), input.type, position.offset(input.strides));
-      } else {
-        values[instruction.result] = compute(instruction, values);
-      }
-    }
-  }
-
   void store(const Context& context, const Odometer& position, Index term, const float* values, double* totals) const {
     for (std::size_t i = 0; i < map_.outputs.size(); ++i) {
       const auto& [view, reduction] = map_.outputs[i];

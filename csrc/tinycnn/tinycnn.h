@@ -4,8 +4,7 @@
 // In a gradient's Sliding, x and y stand for their gradients where that is what the pass reads or writes.
 #pragma once
 
-#include <optional>
-
+#include "runtime/epilogue.h"
 #include "runtime/product.h"
 #include "runtime/program.h"
 #include "runtime/step.h"
@@ -13,8 +12,8 @@
 
 namespace anyconv::tinycnn {
 
-StepPtr conv(const Target&, const Sliding&, const View& weights, const std::optional<View>& bias);
-StepPtr conv_input_grad(const Target&, const Sliding&, const View& weights);
+StepPtr conv(const Target&, const Sliding&, const View& weights, const Epilogue&);
+StepPtr conv_input_grad(const Target&, const Sliding&, const View& weights, const Epilogue&);
 StepPtr conv_weight_grad(const Target&, const Sliding&, const View& weight_grad);
 
 StepPtr max_pool(const Target&, const Sliding&);

@@ -103,6 +103,6 @@ struct Test {
   void (*body)(Rig&);
 };
 
-std::vector<Test> conv_tests(), elementwise_tests(), matmul_tests(), pool_tests(), segment_tests();
+std::vector<Test> chain_tests(), conv_tests(), elementwise_tests(), matmul_tests(), pool_tests(), segment_tests();
 
 }  // namespace anyconv::test

@@ -97,11 +97,12 @@ ConvCase random_conv(Rig& rig) {
 
 void tinycnn_is_exact(Rig& rig) {
   const ConvCase conv = random_conv(rig);
-  const Tensor y = rig.image(conv.y.view.shape), x_grad = rig.image(conv.x.view.shape);
-  rig.run({tinycnn::conv(rig.target, conv.with(y), conv.weights.view, conv.bias.view),
-           tinycnn::conv_input_grad(rig.target, {x_grad.view, conv.y_grad.view, conv.window, conv.groups},
-                                    conv.weights.view)});
-  expect_equal("the output", y, conv.y);
+  conv.check_forward("im2col", [&](const Sliding& sliding, const Epilogue& epilogue) {
+    return std::vector{tinycnn::conv(rig.target, sliding, conv.weights.view, epilogue)};
+  });
+  const Tensor x_grad = rig.image(conv.x.view.shape);
+  rig.run({tinycnn::conv_input_grad(rig.target, {x_grad.view, conv.y_grad.view, conv.window, conv.groups},
+                                    conv.weights.view, {})});
   expect_equal("the input gradient", x_grad, conv.x_grad);
   conv.check_weight_grad("im2col", tinycnn::conv_weight_grad);
 }

@@ -5,15 +5,24 @@
 namespace anyconv::ANYCONV_ISA {
 namespace {
 
+// Four vectors at a time, so that the long chains of a transcendental function can be interleaved.
 template <class Function, class... Operands>
 ANYCONV_INLINE void sweep(Index size, float* out, Function function, Operands... operands) {
-#pragma GCC unroll 2
-  for (Index i = 0; i < size; i += lanes) store(out + i, function(load(operands + i)...));
+  constexpr int group = 4;
+  Index i = 0;
+  for (; i + group * lanes <= size; i += group * lanes) {
+    Vec results[group];
+    ANYCONV_UNROLL
+    for (int j = 0; j < group; ++j) results[j] = function(load(operands + i + j * lanes)...);
+    ANYCONV_UNROLL
+    for (int j = 0; j < group; ++j) store(out + i + j * lanes, results[j]);
+  }
+  for (; i < size; i += lanes) store(out + i, function(load(operands + i)...));
 }
 
 ANYCONV_INLINE Vec as_number(IntVec truth) { return from_bits(truth & bits(broadcast(1))); }
 
-void execute(const Instruction& instruction, float* const* values, Index size) {
+__attribute__((flatten)) void execute(const Instruction& instruction, float* const* values, Index size) {
   const auto operand = [&](int number) -> const float* { return values[number]; };
   float* out = values[instruction.result];
   const auto unary = [&](auto function) { sweep(size, out, function, operand(instruction.a)); };

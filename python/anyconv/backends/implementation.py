@@ -66,6 +66,9 @@ class Surroundings(Protocol):
         It alone reads the node's output, has that shape, and stores one float32 result. Its other inputs are float32.
         """
 
+    def reader(self, node: Node) -> Node | None:
+        """The node that alone reads `node`'s output, if one step may compute them both."""
+
     def is_static(self, edge: Edge) -> bool:
         """Whether the edge depends only on weights that this plan leaves as they are, so that packing it is free."""
 
@@ -79,6 +82,11 @@ class Claim:
     emit: Callable[[Builder], None]
     epilogue: Node | None = None  # if given, `emit` writes this node's output in place of the claimed node's
     effort: int = 1  # the least of the tuner's three levels of effort at which this is timed
+    between: tuple[Node, ...] = ()  # for a longer chain, which `epilogue` ends: the nodes on the way, in order
+
+    @property
+    def absorbed(self) -> tuple[Node, ...]:
+        return (*self.between, self.epilogue) if self.epilogue else ()
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,16 @@ class Neighbours:
     static: Container[Edge]
     taken: set[Node]  # the epilogues that earlier nodes have claimed
 
-    def epilogue(self, node: Node) -> Node | None:
+    def reader(self, node: Node) -> Node | None:
         reader = self.graph.only_reader(node.output)
         if reader is None or reader in self.taken or not node.origin.may_absorb(reader.origin):
             return None
-        is_hoisted = self.is_static(node.output) and not self.is_static(reader.output)
-        return reader if _is_epilogue(reader, node.output) and not is_hoisted else None
+        is_hoisted = self.is_static(node.output) and not self.is_static(reader.outputs[0])
+        return None if is_hoisted else reader
+
+    def epilogue(self, node: Node) -> Node | None:
+        reader = self.reader(node)
+        return reader if reader and _is_epilogue(reader, node.output) else None
 
     def is_static(self, edge: Edge) -> bool:
         return edge in self.static

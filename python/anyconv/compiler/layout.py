@@ -95,7 +95,8 @@ class Scheduler:
         self._layer, self._reads = (choice.node if choice else node).origin.layer, []
         if choice is not None:
             self._copiers.setdefault(choice.engine.space, choice.engine)
-            self._flops = choice.node.op.flops(choice.node) if choice.node.op.flops else 0
+            counted = [choice.node, *(other for other in choice.claim.absorbed if other.op is not MAP)]
+            self._flops = sum(each.op.flops(each) for each in counted if each.op.flops)
             choice.claim.emit(self)
         elif node.op is ASSEMBLE:
             self._assemble(node)
@@ -144,10 +145,11 @@ class Scheduler:
     def add(self, kernel: Hashable, reads: Sequence[View], writes: Sequence[View], label: str | None = None) -> None:
         choice = self._choice
         assert choice is not None
-        node, epilogue = choice.node, choice.claim.epilogue
+        node = choice.node
+        absorbed = tuple(part for other in choice.claim.absorbed for part in other.parts)
         op = label or (node.parts[0] if node.op is MAP else node.op.name)
         bias = ("bias",) if node.op is CONV and len(node.inputs) > 2 else ()
-        fused = () if label else tuple(dict.fromkeys(node.parts[1:] + bias + (epilogue.parts if epilogue else ())))
+        fused = () if label else tuple(dict.fromkeys(node.parts[1:] + bias + absorbed))
         refused = {} if label else {name: why for name, why in choice.refused.items() if name != choice.backend}
         row = Row(self._layer, op, choice.engine.name, choice.backend, choice.claim.algorithm, fused, refused)
         self.entries.append(

@@ -130,12 +130,11 @@ def select(graph: Graph, static: Container[Edge], placement: Placement) -> dict[
     choices: dict[Node, Choice] = {}
     unbound: dict[Pin, Node | None] = {}
     for node in graph.nodes:
-        if node in choices or node.op in VIEWS or node.op is ASSEMBLE:
+        if node in selector.neighbours.taken or node.op in VIEWS or node.op is ASSEMBLE:
             continue
         choice, is_bound = selector.choose(node)
         choices[choice.claim.epilogue or node] = choice
-        if choice.claim.epilogue is not None:
-            selector.neighbours.taken.add(choice.claim.epilogue)
+        selector.neighbours.taken.update(choice.claim.absorbed)
         if node.origin.pin is not None:
             unbound[node.origin.pin] = None if is_bound else unbound.get(node.origin.pin, node)
     for pin, example in unbound.items():

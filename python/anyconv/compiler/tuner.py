@@ -51,17 +51,17 @@ def tune(computation: Computation, placement: Placement, effort: int, seconds: f
 
 
 class _Trial:
-    """One node with its epilogue, as a computation of its own whose images lie channels-last."""
+    """One node with all that it may absorb, as a computation of its own whose images lie channels-last."""
 
     def __init__(self, default: Choice, static: Container[Edge], placement: Placement) -> None:
         self._default = default
         node = default.node
-        epilogue = next((rival.claim.epilogue for rival in default.rivals if rival.claim.epilogue), None)
-        originals = [node, epilogue] if epilogue else [node]
+        originals = [node, *max((rival.claim.absorbed for rival in default.rivals), key=len)]
+        inner = {each.output for each in originals}
         random = np.random.default_rng(0)
         nodes, inputs, self._arrays = [], [], []
         standins: dict[Edge, Edge] = {}
-        for edge in dict.fromkeys(edge for each in originals for edge in each.inputs if edge is not node.output):
+        for edge in dict.fromkeys(edge for each in originals for edge in each.inputs if edge not in inner):
             is_image = edge.ndim == 4 and edge not in static
             shape = (edge.shape[0], *edge.shape[2:], edge.shape[1]) if is_image else edge.shape
             array = random.standard_normal(shape, FLOAT).astype(edge.dtype)

@@ -44,6 +44,9 @@ class Surroundings:
     def epilogue(self, node):
         return self.follower
 
+    def reader(self, node):
+        return None
+
     def is_static(self, edge):
         return True
 

@@ -6,16 +6,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ... import _native
+import anyconv._native as _native
+
 from ...graph import Node
-from ...ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
+from ...ops.primitives import AVG_POOL, CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD, MAX_POOL
 from ...ops.window import Window
 from ..implementation import BackendType, Builder, Claim, Layout, Surroundings
 from ..view import View
+from .chain import chained, is_worth_chaining
 from .correlation import Algorithm, Geometry, correlation_claim, weight_grad_claim, without_axis
 from .epilogue import EpilogueForm, split_epilogue
 from .kernel import HostImplementation, Kernel, Linker
 from .machine import Machine, overlapped
+from .pooling import PoolAvxOp
 
 MAX_DOT_PIXELS = 2  # with more, a register tile reuses each weight enough to win
 
@@ -73,8 +76,10 @@ class Conv2dAvxOp(HostImplementation):
         shape = Geometry.of(node)
         follower = None if node.op is CONV_WEIGHT_GRAD else surroundings.epilogue(node)
         claims = [self._direct(node, shape, follower, surroundings.is_static(node.inputs[1]))]
-        if shape.groups == shape.in_channels == shape.out_channels and _has_modest_padding(shape.window):
+        if _is_depthwise(shape):
             claims.append(self._depthwise(node, shape, follower))
+        elif node.op is CONV:
+            claims += self._chained(claims[0], follower or node, surroundings)
         if node.op is CONV and shape.pixels <= MAX_DOT_PIXELS and shape.groups == 1 and _is_pointwise(shape.window):
             claims.append(self._dot(node, shape, follower))
         return claims
@@ -100,6 +105,20 @@ class Conv2dAvxOp(HostImplementation):
             return weight_grad_claim("depthwise", seconds, node, _native.depthwise_weight_grad)
         return correlation_claim("depthwise", seconds, machine, Depthwise(), node, follower)
 
+    def _chained(self, direct: Claim, last: Node, surroundings: Surroundings) -> list[Claim]:
+        """The direct claim, which ends in `last`, together with a depthwise convolution or pooling that follows."""
+        reader = surroundings.reader(last)
+        if reader is None or reader.op not in (CONV, MAX_POOL, AVG_POOL) or last.output in reader.inputs[1:]:
+            return []
+        if not is_worth_chaining(self.machine, last.output, reader.attrs["window"]):
+            return []
+        if reader.op is not CONV:
+            return [chained(direct, reader, PoolAvxOp(self.machine).claims(reader, surroundings)[0], "pool")]
+        shape = Geometry.of(reader)
+        if not _is_depthwise(shape):
+            return []
+        return [chained(direct, reader, self._depthwise(reader, shape, surroundings.epilogue(reader)), "depthwise")]
+
     def _dot(self, node: Node, shape: Geometry, follower: Node | None) -> Claim:
         def emit(builder: Builder) -> None:
             source, weight, *bias = node.inputs
@@ -116,7 +135,8 @@ def _is_pointwise(window: Window) -> bool:
     return window.taps == 1 and window.stride == (1, 1) and window.pad_begin == (0, 0) and window.input == window.output
 
 
-def _has_modest_padding(window: Window) -> bool:
-    """The depthwise kernel lists every pixel of the padded image, which is wasteful if that is mostly padding."""
-    axes = zip(window.input, window.pad_begin, window.pad_end, strict=True)
-    return all(begin + end <= 2 * size + 128 for size, begin, end in axes)
+def _is_depthwise(shape: Geometry) -> bool:
+    """The kernel lists every pixel of the padded image, so it leaves out images that are mostly padding."""
+    axes = zip(shape.window.input, shape.window.pad_begin, shape.window.pad_end, strict=True)
+    is_modest = all(begin + end <= 2 * size + 128 for size, begin, end in axes)
+    return shape.groups == shape.in_channels == shape.out_channels and is_modest

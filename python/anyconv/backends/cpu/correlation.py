@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ... import _native
+import anyconv._native as _native
+
 from ...graph import Node
 from ...ops.primitives import CONV, CONV_INPUT_GRAD
 from ...ops.window import Window

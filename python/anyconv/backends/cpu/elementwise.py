@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from ... import _native
+import anyconv._native as _native
+
 from ...graph import Node, Shape
 from ...ops.primitives import Program
 from ..implementation import BackendType, Builder, Claim, Layout, Surroundings
@@ -23,10 +24,6 @@ def _as_loops(views: Sequence[View], lead: View) -> list[View]:
     return [view._replace(shape=shape, strides=tuple(steps[i] for _, steps in loops)) for i, view in enumerate(views)]
 
 
-def _distinct_elements(view: View) -> int:
-    return math.prod(size for size, stride in zip(view.shape, view.strides, strict=True) if stride)
-
-
 def prepare_copy(linker: Linker, source: View, destination: View) -> _native.Step:
     source, destination = _as_loops([source, destination], destination)
     *outer, last = range(len(source.shape))
@@ -40,7 +37,7 @@ def _prepare_map(
 ) -> _native.Step:
     count = len(operands) - len(program.results)
     views = [view.broadcast(shape) for view in operands]
-    views = _as_loops(views, max(reversed(views), key=_distinct_elements))
+    views = _as_loops(views, max(reversed(views), key=lambda view: view.distinct_elements))
     outputs = [(view, result.reduction) for view, result in zip(views[count:], program.results, strict=True)]
     totals = next((view for view, reduction in outputs if reduction), None)
     reduced = [totals is not None and totals.strides[axis] == 0 for axis in range(len(views[0].shape))]

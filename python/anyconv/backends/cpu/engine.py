@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 
-from ... import _native
+import anyconv._native as _native
+
 from ...errors import DeviceError
 from ...graph import HOST, Block
 from ...ops import primitives

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ... import _native
+import anyconv._native as _native
+
 from ...graph import Edge, Node
 from ...ops.primitives import Instruction, Program, Result
 from ..implementation import Builder, Layout

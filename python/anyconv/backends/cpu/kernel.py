@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
-from ... import _native
+import anyconv._native as _native
+
 from ...ops.primitives import Program
 from ...ops.window import Window
 from ..engine import Address

@@ -8,7 +8,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ... import _native
+import anyconv._native as _native
+
 from ...errors import DeviceError, ModelError
 
 MAX_THREADS = 1024

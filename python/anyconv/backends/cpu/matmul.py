@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from ... import _native
+import anyconv._native as _native
+
 from ...graph import Node
 from ..implementation import BackendType, Builder, Claim, Layout, Surroundings
 from ..view import View

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
-from ... import _native
+import anyconv._native as _native
+
 from ...graph import Node, Primitive
 from ...ops.primitives import AVG_POOL, AVG_POOL_GRAD, MAX_POOL, MAX_POOL_GRAD
 from ...ops.window import Window

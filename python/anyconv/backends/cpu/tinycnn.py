@@ -2,50 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import anyconv._native as _native
 
-from ... import _native
 from ...graph import Node, Primitive
-from ...ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
-from ...ops.window import Window
+from ...ops.primitives import CONV, CONV_WEIGHT_GRAD
 from ..implementation import BackendType, Builder, Claim, Layout, Surroundings
 from ..view import View
 from .correlation import Geometry
+from .epilogue import EpilogueForm, split_epilogue
 from .kernel import HostImplementation, Kernel, Linker
 
 
-def _output(linker: Linker, window: Window, groups: int, x: View, weight: View, *rest: View) -> _native.Step:
-    *bias, y = rest
-    conv = linker.sliding(x, y, window, groups)
-    return _native.tiny_conv(linker.target, conv, linker.view(weight), linker.view(bias[0]) if bias else None)
+def _prepare_image(
+    linker: Linker, op: Primitive, shape: Geometry, form: EpilogueForm, source: View, weight: View, *views: View
+) -> _native.Step:
+    *operands, result = views
+    step, x, y = (_native.tiny_conv, source, result) if op is CONV else (_native.tiny_conv_input_grad, result, source)
+    conv = linker.sliding(x, y, shape.window, shape.groups)
+    return step(linker.target, conv, linker.view(weight), form.link(linker, operands))
 
 
-def _input_grad(linker: Linker, window: Window, groups: int, y: View, weight: View, x: View) -> _native.Step:
-    return _native.tiny_conv_input_grad(linker.target, linker.sliding(x, y, window, groups), linker.view(weight))
-
-
-def _weight_grad(linker: Linker, window: Window, groups: int, x: View, y: View, weight: View) -> _native.Step:
-    return _native.tiny_conv_weight_grad(linker.target, linker.sliding(x, y, window, groups), linker.view(weight))
-
-
-_PASSES: dict[Primitive, tuple[Callable[..., _native.Step], Layout]] = {
-    CONV: (_output, Layout.IMAGE),
-    CONV_INPUT_GRAD: (_input_grad, Layout.IMAGE),
-    CONV_WEIGHT_GRAD: (_weight_grad, Layout.DENSE),
-}
+def _prepare_weight_grad(linker: Linker, shape: Geometry, x: View, y: View, weight: View) -> _native.Step:
+    conv = linker.sliding(x, y, shape.window, shape.groups)
+    return _native.tiny_conv_weight_grad(linker.target, conv, linker.view(weight))
 
 
 class Conv2dTinyOp(HostImplementation):
     backend = BackendType.TINYCNN
 
     def claims(self, node: Node, surroundings: Surroundings) -> list[Claim]:
-        prepare, layout = _PASSES[node.op]
         shape = Geometry.of(node)
+        follower = None if node.op is CONV_WEIGHT_GRAD else surroundings.epilogue(node)
 
         def emit(builder: Builder) -> None:
-            reads = [builder.read(edge, Layout.DENSE if edge.ndim == 1 else Layout.ANY) for edge in node.inputs]
-            builder.add(Kernel(prepare, (shape.window, shape.groups)), reads, [builder.write(node.output, layout)])
+            reads = [builder.read(edge) for edge in node.inputs[:2]]
+            if node.op is CONV_WEIGHT_GRAD:
+                builder.add(Kernel(_prepare_weight_grad, (shape,)), reads, [builder.write(node.output, Layout.DENSE)])
+                return
+            epilogue = split_epilogue(node, follower, 1, *node.inputs[2:])
+            vectors, images = epilogue.read(builder, Layout.ANY)
+            kernel = Kernel(_prepare_image, (node.op, shape, epilogue.form))
+            builder.add(kernel, [*reads, *vectors, *images], [builder.write(epilogue.output, Layout.IMAGE)])
 
         gathered = shape.pixels * shape.window.taps * shape.in_channels
         cycles = gathered * (shape.out_channels / shape.groups + 8)
-        return [Claim("im2col", self.machine.cycles(cycles) + 4 * self.machine.streaming(shape.weights), emit)]
+        return [
+            Claim("im2col", self.machine.cycles(cycles) + 4 * self.machine.streaming(shape.weights), emit, follower)
+        ]

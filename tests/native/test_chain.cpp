@@ -1,0 +1,50 @@
+#include "avx/avx.h"
+#include "rig.h"
+#include "runtime/chain.h"
+
+namespace anyconv::test {
+namespace {
+
+// The other tests check each of the steps against its definition.
+void a_chain_gives_what_its_steps_give(Rig& rig) {
+  const auto axis = [&] { return Axis{rig.between(1, 5), rig.between(1, 3), rig.between(1, 2), rig.between(0, 4), 0}; };
+  const Index batch = rig.between(1, 2), channels = rig.one_of({3, 17, 40}), side = rig.one_of({1, 3});
+  const Index height = rig.between(1, 30), width = rig.between(1, 9);
+  const Axis same{side, 1, 1, side / 2, side / 2};
+  const Window first_window{same, same}, second_window{axis(), axis()};
+  const Tensor x = rig.filled(rig.image({batch, 3, height, width})),
+               filters = rig.filled(rig.dense({1, channels, 3, side, side}));
+  const Tensor taps = rig.filled(rig.dense({channels, 1, second_window.rows.kernel, second_window.columns.kernel}));
+  const Tensor packed_filters = rig.dense({avx::direct_weights_size(rig.target, channels, 3 * side * side, 1)});
+  const Tensor packed_taps = rig.dense({avx::depthwise_weights_size(rig.target, channels, second_window.taps())});
+  rig.run({avx::pack_direct_weights(rig.target, filters.view, packed_filters.view),
+           avx::pack_depthwise_weights(rig.target, taps.view, packed_taps.view)});
+
+  const Tensor middle =
+      rig.strided({batch, channels, height, width}, {height * width * channels, 1, width * channels, channels});
+  View band = middle.view;
+  band.address.slot = band_slot;
+  const Shape shape{batch, channels, divide_up(height + 4, second_window.rows.stride), rig.between(1, 9)};
+  const auto first = [&](const View& to) {
+    return avx::direct_conv(rig.target, {x.view, to, first_window, 1}, packed_filters.view, {});
+  };
+  for (bool pools : {false, true}) {
+    const auto second = [&](const View& from, const Tensor& to) {
+      const Sliding sliding{from, to.view, second_window, channels};
+      return pools ? avx::max_pool(rig.target, sliding)
+                   : avx::depthwise_conv(rig.target, sliding, packed_taps.view, {});
+    };
+    const Tensor expected = rig.image(shape), found = rig.image(shape);
+    rig.run({first(middle.view), second(middle.view, expected)});
+    rig.run({chain(rig.target, first(band), second(band, found))});
+    expect_equal(pools ? "chained pooling" : "a chained depthwise convolution", found, expected);
+  }
+}
+
+}  // namespace
+
+std::vector<Test> chain_tests() {
+  return {{"a chain gives what its steps give", 36, a_chain_gives_what_its_steps_give}};
+}
+
+}  // namespace anyconv::test
