@@ -51,8 +51,8 @@ add_library(anyconv_core STATIC
   csrc/avx/matmul.cpp
   csrc/avx/pool.cpp
   csrc/avx/weight_grad.cpp
+  csrc/nnpack/forward.cpp
   csrc/nnpack/weight_grad.cpp
-  csrc/nnpack/winograd.cpp
 )
 target_link_libraries(anyconv_core PUBLIC Threads::Threads)
 set_target_properties(anyconv_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
@@ -64,7 +64,8 @@ function(add_instruction_set name vector)
     csrc/avx/kernels/elementwise.cpp
     csrc/avx/kernels/gemm.cpp
     csrc/avx/kernels/pool.cpp
-    csrc/nnpack/kernels/transforms.cpp
+    csrc/nnpack/kernels/fft.cpp
+    csrc/nnpack/kernels/winograd.cpp
     csrc/simd/table.cpp
   )
   target_compile_definitions(anyconv_${name} PRIVATE ANYCONV_ISA=${name} ANYCONV_VECTOR_${vector})

@@ -124,10 +124,10 @@ void bind_steps(py::module_& module) {
   module.def("map", avx::map);
   module.def("copy", avx::copy);
 
-  module.def("winograd_weights_size", nnpack::winograd_weights_size);
+  module.def("transformed_weights_size", nnpack::transformed_weights_size);
   module.def("transform_weights", nnpack::transform_weights);
-  module.def("winograd_conv", nnpack::winograd_conv);
-  module.def("winograd_weight_grad", nnpack::winograd_weight_grad);
+  module.def("tiled_conv", nnpack::tiled_conv);
+  module.def("tiled_weight_grad", nnpack::tiled_weight_grad);
 }
 
 }  // namespace anyconv

@@ -6,55 +6,82 @@
 
 namespace anyconv::nnpack {
 
-constexpr Index max_positions = 64;
+constexpr Index max_tile_pixels = 32 * 32;
 
-inline const WinogradKernels& winograd_kernels(const Target& target, Index tile) {
-  require(tile == 2 || tile == 4 || tile == 6, "a Winograd tile is 2, 4 or 6 pixels wide");
-  return target.kernels.winograd[tile / 2 - 1];
+inline bool is_fft(Index tile) {
+  const bool fft = tile == 8 || tile == 16 || tile == 32;
+  require(fft || tile == 2 || tile == 4 || tile == 6, "a tile is 2, 4 or 6 for Winograd, or 8, 16 or 32 for the FFT");
+  return fft;
 }
 
-class Tiling {
+inline Index count_positions(Index tile) { return is_fft(tile) ? 3 * tile * tile / 2 - 2 : (tile + 2) * (tile + 2); }
+
+// All that the drivers know of an algorithm.
+struct Scheme {
+  const TileKernels& kernels;
+  Index positions;
+  Extent taps, inputs, outputs;
+
+  Scheme(const Target& target, Index tile, Extent taps)
+      : kernels(is_fft(tile) ? target.kernels.fft[tile / 16] : target.kernels.winograd[tile / 2 - 1]),
+        positions(count_positions(tile)),
+        taps(taps),
+        inputs(is_fft(tile) ? Extent{tile, tile} : Extent{tile + 2, tile + 2}),
+        outputs{inputs.rows - taps.rows + 1, inputs.columns - taps.columns + 1} {
+    require(is_fft(tile) || (taps.rows == 3 && taps.columns == 3), "Winograd needs a 3x3 kernel");
+    require(std::min({taps.rows, taps.columns, outputs.rows, outputs.columns}) > 0, "the kernel must fit in a tile");
+  }
+};
+
+inline Index area(Extent extent) { return extent.rows * extent.columns; }
+
+class Tiling : public Scheme {
  public:
-  Tiling(const Sliding& conv, Index tile)
-      : tile(tile),
-        positions((tile + 2) * (tile + 2)),
+  Tiling(const Target& target, const Sliding& conv, Index tile)
+      : Scheme(target, tile, {conv.window.rows.kernel, conv.window.columns.kernel}),
         x(channels_last(conv.x)),
         y(channels_last(conv.y)),
         zeros(std::max(x.channels, y.channels)),
         window_(conv.window),
-        down_(divide_up(y.height, tile)),
-        across_(divide_up(y.width, tile)) {
+        down_(divide_up(y.height, outputs.rows)),
+        across_(divide_up(y.width, outputs.columns)) {
     for (const Axis& axis : {window_.rows, window_.columns}) {
-      require(axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1 && conv.groups == 1,
-              "Winograd needs a dense 3x3 kernel with stride 1 and one group");
+      require(axis.stride == 1 && axis.dilation == 1 && conv.groups == 1,
+              "tiles need a dense kernel with stride 1 and one group");
     }
   }
 
   Index count() const { return y.batch * down_ * across_; }
   // The top left output of a tile.
   Pixel corner(Index number) const {
-    return {number / across_ / down_, number / across_ % down_ * tile, number % across_ * tile};
+    return {number / across_ / down_, number / across_ % down_ * outputs.rows, number % across_ * outputs.columns};
   }
 
-  void list_inputs(const float* data, const Pixel& corner, const float** table) const {
-    list(x, data, {corner.sample, window_.rows.source(corner.row, 0), window_.columns.source(corner.column, 0)},
-         tile + 2, table);
+  // Each of these writes one vector-padded run of channels per position, `stride` apart.
+  void transform_input(const Context& context, Index number, Range channels, float* to, Index stride) const {
+    const Pixel at = corner(number);
+    const float* pixels[max_tile_pixels];
+    list(x, context.data(x.address), {at.sample, window_.rows.source(at.row, 0), window_.columns.source(at.column, 0)},
+         inputs, pixels);
+    kernels.transform_input(pixels, inputs, outputs.columns * x.pixel_stride, channels.begin, channels.size(), to,
+                            stride);
   }
-  void list_outputs(const float* data, const Pixel& corner, const float** table) const {
-    list(y, data, corner, tile, table);
+  void transform_output_grad(const Context& context, Index number, float* to, Index stride) const {
+    const float* pixels[max_tile_pixels];
+    list(y, context.data(y.address), corner(number), outputs, pixels);
+    kernels.transform_output_grad(pixels, outputs, outputs.columns * y.pixel_stride, 0, y.channels, to, stride);
   }
 
-  const Index tile, positions;
   const Image x, y;
   const std::vector<float> zeros;
 
  private:
-  void list(const Image& image, const float* data, const Pixel& corner, Index side, const float** table) const {
-    const bool whole =
-        image.contains(corner.row, corner.column) && image.contains(corner.row + side - 1, corner.column + side - 1);
+  void list(const Image& image, const float* data, const Pixel& corner, Extent extent, const float** table) const {
+    const bool whole = image.contains(corner.row, corner.column) &&
+                       image.contains(corner.row + extent.rows - 1, corner.column + extent.columns - 1);
     const Index start = image.offset(corner), row_stride = image.row_stride, pixel_stride = image.pixel_stride;
-    for (Index i = 0; i < side; ++i) {
-      for (Index j = 0; j < side; ++j) {
+    for (Index i = 0; i < extent.rows; ++i) {
+      for (Index j = 0; j < extent.columns; ++j) {
         const bool inside = whole || image.contains(corner.row + i, corner.column + j);
         *table++ = inside ? data + (start + i * row_stride + j * pixel_stride) : zeros.data();
       }

@@ -1,5 +1,5 @@
 // The weight gradient. Tiles of the input and of the output's gradient are transformed a block at a time, their
-// products are summed over all tiles in the transformed domain, and one small transform at the end gives the 3x3 taps.
+// products are summed over all tiles in the transformed domain, and one small transform at the end gives the taps.
 //
 //   inputs, grads  [position][tile][channel]
 //   sums           [part][position][output channel][input channel]
@@ -14,18 +14,18 @@
 namespace anyconv::nnpack {
 namespace {
 
-class WinogradWeightGrad final : public Step {
+class TiledWeightGrad final : public Step {
  public:
-  WinogradWeightGrad(const Target& target, const Sliding& conv, const View& weight_grad, Index tile)
-      : target_(target),
-        kernels_(winograd_kernels(target, tile)),
-        tiling_(conv, tile),
-        weights_(avx::checked_weight_grad(conv, weight_grad)) {
+  TiledWeightGrad(const Target& target, const Sliding& conv, const View& weight_grad, Index tile)
+      : target_(target), tiling_(target, conv, tile), weights_(avx::checked_weight_grad(conv, weight_grad)) {
     reads(conv.x);
     reads(conv.y);
     writes(weight_grad);
     const Index in_channels = tiling_.x.channels, out_channels = tiling_.y.channels;
-    constexpr Index small_sums = 1 << 19, tiles_apart = 64, tiles_together = 128;
+    constexpr Index small_sums = 1 << 19;
+    // The FFT's many positions take fewer tiles at a time, to bound the scratch memory.
+    const Index tiles_together = std::clamp<Index>(16384 / tiling_.positions, 32, 128),
+                tiles_apart = tiles_together / 2;
     const bool apart =
         tiling_.positions * in_channels * out_channels <= small_sums && tiling_.count() >= tiles_apart * target.threads;
     parts_ = apart ? target.threads : 1;
@@ -44,7 +44,7 @@ class WinogradWeightGrad final : public Step {
     filter_runs_ =
         std::max(divide_up(out_channels, most_filters), std::min(for_threads, divide_up(out_channels, 2 * tile_rows)));
     sum_table_ = task_scratch.reserve<float*>(most_filters);
-    taps_ = task_scratch.reserve<float>(2 * 9 * sums_.row_stride);
+    taps_ = task_scratch.reserve<float>(2 * area(tiling_.taps) * sums_.row_stride);
   }
 
   void run(const Context& context) const override {
@@ -100,16 +100,11 @@ class WinogradWeightGrad final : public Step {
   }
 
   void transform(const Context& context, const Block& block, Range rows) const {
-    const Image &x = tiling_.x, &y = tiling_.y;
-    const float* pixels[max_positions];
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const Pixel corner = tiling_.corner(block.tiles.begin + row);
-      tiling_.list_inputs(context.data(x.address), corner, pixels);
-      kernels_.transform_input(pixels, tiling_.tile * x.pixel_stride, 0, x.channels, inputs_.at(block.scratch, 0, row),
-                               inputs_.position_stride);
-      tiling_.list_outputs(context.data(y.address), corner, pixels);
-      kernels_.transform_output_grad(pixels, tiling_.tile * y.pixel_stride, 0, y.channels,
-                                     grads_.at(block.scratch, 0, row), grads_.position_stride);
+      const Index tile = block.tiles.begin + row;
+      tiling_.transform_input(context, tile, {0, tiling_.x.channels}, inputs_.at(block.scratch, 0, row),
+                              inputs_.position_stride);
+      tiling_.transform_output_grad(context, tile, grads_.at(block.scratch, 0, row), grads_.position_stride);
     }
   }
 
@@ -139,20 +134,20 @@ class WinogradWeightGrad final : public Step {
 
   void restore(const Context& context, Index filter, char* scratch) const {
     const ElementwiseKernels& elementwise = target_.kernels.elementwise;
-    const Index channels = tiling_.x.channels, stride = sums_.row_stride;
+    const Index channels = tiling_.x.channels, stride = sums_.row_stride, count = area(tiling_.taps);
     float* total = taps_.in(scratch);
     for (Index part = 0; part < parts_; ++part) {
-      float* taps[9];
-      for (Index tap = 0; tap < 9; ++tap) taps[tap] = total + (part > 0 ? 9 + tap : tap) * stride;
+      float* taps[max_tile_pixels];
+      for (Index tap = 0; tap < count; ++tap) taps[tap] = total + (part > 0 ? count + tap : tap) * stride;
       const float* sums = sums_.at(context.team.shared_scratch(), part * tiling_.positions, filter);
-      kernels_.restore_weight_grad(sums, sums_.position_stride, taps, channels);
-      if (part > 0) elementwise.accumulate(Op::add, taps[0], total, 9 * stride);
+      tiling_.kernels.restore_weight_grad(sums, sums_.position_stride, taps, tiling_.taps, channels);
+      if (part > 0) elementwise.accumulate(Op::add, taps[0], total, count * stride);
     }
-    elementwise.copy_block(total, 1, stride, context.data(weights_.address) + filter * channels * 9, 9, channels, 9);
+    elementwise.copy_block(total, 1, stride, context.data(weights_.address) + filter * channels * count, count,
+                           channels, count);
   }
 
   Target target_;
-  const WinogradKernels& kernels_;
   Tiling tiling_;
   Image weights_;
   Index parts_, blocks_, filter_runs_;
@@ -163,8 +158,8 @@ class WinogradWeightGrad final : public Step {
 
 }  // namespace
 
-StepPtr winograd_weight_grad(const Target& target, const Sliding& conv, const View& weight_grad, Index tile) {
-  return std::make_shared<WinogradWeightGrad>(target, conv, weight_grad, tile);
+StepPtr tiled_weight_grad(const Target& target, const Sliding& conv, const View& weight_grad, Index tile) {
+  return std::make_shared<TiledWeightGrad>(target, conv, weight_grad, tile);
 }
 
 }  // namespace anyconv::nnpack

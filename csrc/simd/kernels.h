@@ -126,21 +126,22 @@ struct ElementwiseKernels {
                      Index rows, Index columns);
 };
 
-// ---- Winograd F(m x m, 3 x 3)
+// ---- The transforms of tiled convolution: Winograd's, and the FFT
 
-// A transformed tile has (m + 2)^2 positions, `stride` apart, each a run of channels padded to whole vectors.
-// Row tables list a tile's pixels in row-major order, and `first` is the first channel to take from them. `next_tile`
-// is the distance from a pixel to its like in the tile that comes next; it only guides prefetching.
-struct WinogradKernels {
-  void (*transform_input)(const float* const* pixels, Index next_tile, Index first, Index channels, float* to,
-                          Index stride);
-  void (*transform_output_grad)(const float* const* pixels, Index next_tile, Index first, Index channels, float* to,
-                                Index stride);
-  void (*transform_weights)(const float* const* taps, Index next_tile, Index first, Index channels, float* to,
-                            Index stride);
-  void (*restore_output)(const float* from, Index stride, float* const* pixels, Index next_tile, Index first,
+struct Extent {
+  Index rows, columns;
+};
+
+// A transformed tile is a list of positions, `stride` apart, each a run of channels padded to whole vectors.
+// Row tables list the pixels of an extent in row-major order, and `first` is the first channel to take from them.
+// `next_tile` is the distance from a pixel to its like in the tile that comes next; it only guides prefetching.
+struct TileKernels {
+  using Transform = void (*)(const float* const* pixels, Extent, Index next_tile, Index first, Index channels,
+                             float* to, Index stride);
+  Transform transform_input, transform_output_grad, transform_weights;
+  void (*restore_output)(const float* from, Index stride, float* const* pixels, Extent, Index next_tile, Index first,
                          Index channels, const Finish&);
-  void (*restore_weight_grad)(const float* from, Index stride, float* const* taps, Index channels);
+  void (*restore_weight_grad)(const float* from, Index stride, float* const* taps, Extent, Index channels);
 };
 
 struct Kernels {
@@ -150,7 +151,8 @@ struct Kernels {
   const DepthwiseKernels& depthwise;
   const PoolKernels& pool;
   const ElementwiseKernels& elementwise;
-  const WinogradKernels* winograd;  // for m = 2, 4 and 6
+  const TileKernels* winograd;  // F(m x m, 3 x 3) for m = 2, 4 and 6
+  const TileKernels* fft;       // of 8, 16 and 32 pixels a side
 };
 
 }  // namespace anyconv

@@ -8,7 +8,7 @@ X = normal(1, 32, 24, 24)
 
 def model():
     layers = ac.layers
-    return ac.Sequential(layers.Conv2d(32, 32, 3), layers.ReLU(), layers.Conv2d(32, 32, 5), layers.MaxPool2d(2))
+    return ac.Sequential(layers.Conv2d(32, 32, 3), layers.ReLU(), layers.Conv2d(32, 32, 5, 2), layers.MaxPool2d(2))
 
 
 def backends(session):
@@ -18,7 +18,7 @@ def backends(session):
 def test_each_layer_gets_its_own_backend_and_a_refusal_has_a_reason():
     session = ac.Session(model())
     assert backends(session) == {"0": ac.BackendType.NNPACK, "2": ac.BackendType.AVX, "3": ac.BackendType.AVX}
-    assert "3x3" in next(row for row in session.explain(X) if row.layer == "2").refused["nnpack"]
+    assert "stride" in next(row for row in session.explain(X) if row.layer == "2").refused["nnpack"]
 
 
 def test_the_backend_option_takes_every_convolution_that_it_accepts():
@@ -48,7 +48,7 @@ def test_a_pin_moves_one_layer_in_a_live_session_and_keeps_its_class():
 @pytest.mark.parametrize(
     ("index", "backend", "message"),
     [
-        (2, "nnpack", 'Conv2d "2".*NNPACK declines.*3x3'),
+        (2, "nnpack", 'Conv2d "2".*NNPACK declines.*stride'),
         (3, "nnpack", 'MaxPool2d "3".*no kernel for max_pool'),
         (0, "libdnn", 'Conv2d "0" is pinned to libdnn'),
     ],
@@ -64,10 +64,10 @@ def test_availability_is_true_or_false_with_a_reason():
     device, layers = ac.NNPackDevice(), model()
     assert device.check_availability(layers[0], X.shape)
     assert device.check_availability(layers[:2])
-    assert "3x3" in device.check_availability(layers[2], X.shape).reason
+    assert "stride" in device.check_availability(layers[2], X.shape).reason
     assert "32 input channels" in device.check_availability(layers[0], (1, 3, 8, 8)).reason
     assert not device.check_availability(layers[3])
-    with pytest.raises(ac.UnsupportedError, match=r'Conv2d "2".*3x3'):
+    with pytest.raises(ac.UnsupportedError, match=r'Conv2d "2".*stride'):
         device.register_op(layers)
 
 

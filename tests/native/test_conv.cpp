@@ -143,27 +143,43 @@ void depthwise_is_exact(Rig& rig) {
   conv.check_weight_grad("depthwise", avx::depthwise_weight_grad);
 }
 
-void winograd_is_accurate(Rig& rig) {
+void check_tiled(const ConvCase& conv, const std::string& name, Index tile) {
   constexpr double tolerance = 2e-5;
+  Rig& rig = conv.rig;
+  const View& weights = conv.weights.view;
+  const Tensor packed =
+      rig.dense({nnpack::transformed_weights_size(rig.target, weights.shape[0], weights.shape[1], tile)});
+  const nnpack::Blocking blocking{tile, rig.between(1, 20), rig.between(0, 1) == 1};
+  const auto steps = [&](const Sliding& sliding, const avx::Epilogue& epilogue) {
+    return std::vector{nnpack::transform_weights(rig.target, weights, tile, packed.view),
+                       nnpack::tiled_conv(rig.target, sliding, packed.view, epilogue, blocking)};
+  };
+  conv.check_forward(name, steps, tolerance);
+  const auto weight_grad = [&](const Target& target, const Sliding& sliding, const View& out) {
+    return nnpack::tiled_weight_grad(target, sliding, out, tile);
+  };
+  conv.check_weight_grad(name, weight_grad, tolerance);
+}
+
+void winograd_is_accurate(Rig& rig) {
   const auto axis = [&] { return Axis{3, 1, 1, rig.between(-1, 2), rig.between(0, 2)}; };
   const Window window{axis(), axis()};
   const bool large = rig.between(0, 2) == 0;  // enough tiles for several blocks
   const Index inputs = large ? 3 : rig.one_of({1, 3, 17, 33}), outputs = large ? 2 : awkward_channels(rig);
   const ConvCase conv(rig, window, 1, inputs, outputs, large ? 90 : 14);
-  for (Index tile : {2, 4, 6}) {
-    const std::string name = "F(" + std::to_string(tile) + ",3)";
-    const Tensor packed = rig.dense({nnpack::winograd_weights_size(rig.target, outputs, inputs, tile)});
-    const nnpack::Blocking blocking{tile, rig.between(1, 20), rig.between(0, 1) == 1};
-    const auto steps = [&](const Sliding& sliding, const avx::Epilogue& epilogue) {
-      return std::vector{nnpack::transform_weights(rig.target, conv.weights.view, tile, packed.view),
-                         nnpack::winograd_conv(rig.target, sliding, packed.view, epilogue, blocking)};
-    };
-    conv.check_forward(name, steps, tolerance);
-    const auto weight_grad = [&](const Target& target, const Sliding& sliding, const View& out) {
-      return nnpack::winograd_weight_grad(target, sliding, out, tile);
-    };
-    conv.check_weight_grad(name, weight_grad, tolerance);
-  }
+  for (Index tile : {2, 4, 6}) check_tiled(conv, "F(" + std::to_string(tile) + ",3)", tile);
+}
+
+void fft_is_accurate(Rig& rig) {
+  const Index tile = rig.one_of({8, 16, 32});
+  const bool large = rig.between(0, 3) == 0;  // enough tiles for several blocks
+  const auto axis = [&] {
+    const Index kernel = large ? rig.between(4, 7) : rig.one_of({1, 4, 5, tile / 2 + 1});
+    return Axis{kernel, 1, 1, rig.between(-1, kernel), rig.between(0, kernel)};
+  };
+  const Window window{axis(), axis()};
+  const Index inputs = large ? 2 : rig.one_of({1, 3, 17}), outputs = large ? 3 : rig.one_of({1, 3, 16, 17, 65});
+  check_tiled(ConvCase(rig, window, 1, inputs, outputs, large ? 70 : 8), "FFT " + std::to_string(tile), tile);
 }
 
 }  // namespace
@@ -173,7 +189,8 @@ std::vector<Test> conv_tests() {
           {"direct convolution is exact", 48, direct_is_exact},
           {"dot products are exact", 12, dot_is_exact},
           {"depthwise convolution is exact", 36, depthwise_is_exact},
-          {"Winograd is accurate", 18, winograd_is_accurate}};
+          {"Winograd is accurate", 18, winograd_is_accurate},
+          {"the FFT is accurate", 18, fft_is_accurate}};
 }
 
 }  // namespace anyconv::test

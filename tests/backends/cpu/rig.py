@@ -127,8 +127,8 @@ def run_all(engine, node, arrays, gap=0):
 
 
 def assert_matches(name, found, expected):
-    """Exactly, except for Winograd, whose fractions round."""
-    if "winograd" in name:
+    """Exactly, except for Winograd and the FFT, whose fractions round."""
+    if "winograd" in name or "fft" in name:
         assert np.linalg.norm(found - expected) <= 2e-5 * max(np.linalg.norm(expected), 1), name
     else:
         np.testing.assert_array_equal(found, expected, err_msg=name)

@@ -118,6 +118,7 @@ def test_a_claimed_epilogue_gives_what_the_map_would(engine, expression, formula
     rng = np.random.default_rng(5)
     for channels, groups, window in [
         (19, 1, slide((9, 11), (3, 3), pads=(1, 1, 1, 1))),
+        (5, 1, slide((21, 35), (7, 4), pads=(3, 1, 2, 2))),
         (19, 19, slide((9, 17), (3, 3), (2, 2))),
         (16, 2, slide((8, 8), (1, 1), (2, 2))),
         (600, 1, slide((1, 1), (1, 1))),
@@ -142,7 +143,7 @@ def test_a_claimed_epilogue_gives_what_the_map_would(engine, expression, formula
                 assert_matches(f"{op} {claim.algorithm}", found, formula(sums, *operands))
 
 
-@pytest.mark.parametrize(("kernel", "groups", "size"), [(3, 1, 8), (3, 9, 8), (1, 1, 1)])
+@pytest.mark.parametrize(("kernel", "groups", "size"), [(3, 1, 8), (3, 9, 8), (1, 1, 1), (5, 1, 12)])
 def test_a_nan_passes_a_fused_relu_and_stays_in_its_sample(engine, kernel, groups, size):
     x, weight = np.ones((2, 9, size, size), np.float32), np.ones((9, 9 // groups, kernel, kernel), np.float32)
     x[0, :, 0, 0] = np.nan

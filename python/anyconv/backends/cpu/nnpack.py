@@ -1,12 +1,14 @@
-"""NNPACK's convolution: Winograd F(2,3), F(4,3) and F(6,3), in all three passes."""
+"""NNPACK's convolution: Winograd for 3x3 kernels and the FFT for larger ones, in all three passes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ... import _native
+import anyconv._native as _native
+
 from ...graph import Node
 from ...ops.primitives import CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
 from ..implementation import BackendType, Claim, Refusal, Surroundings
@@ -15,12 +17,34 @@ from .correlation import Algorithm, Geometry, correlation_claim, weight_grad_cla
 from .kernel import HostImplementation, Linker
 from .machine import Machine, overlapped
 
-TILES = (2, 4, 6)
+
+class Scheme(NamedTuple):
+    """One transform: `tile` is its name in csrc/nnpack/nnpack.h, and the costs are measured."""
+
+    name: str
+    tile: int
+    side: int  # of the input that a tile reads
+    positions: int
+    transform_cycles: float  # per position and vector of an image
+    weight_cycles: float  # per transformed weight
+    private_tiles: int  # the fewest in a block: with fewer, reading the weights costs more than spilling from L2
+    shared_tiles: int
+
+
+WINOGRAD = [
+    Scheme(f"winograd F({m},3)", m, m + 2, (m + 2) ** 2, cycles, 0.7, 36, 64)
+    for m, cycles in [(2, 5.5), (4, 5.5), (6, 8)]
+]
+FFT = [
+    Scheme(f"fft {n}x{n}", n, n, 3 * n * n // 2 - 2, cycles, 2.5, 18, 36) for n, cycles in [(8, 10), (16, 12), (32, 21)]
+]
+
+_MOST_WEIGHTS = 32 << 20  # floats: a larger tile is not worth more memory than this
 _CACHED_FLOATS = 3 << 20  # what a step can expect to keep in the last level of cache
 
 
 @dataclass(frozen=True)
-class Winograd(Algorithm):
+class Tiled(Algorithm):
     """The fields are those of Blocking in csrc/nnpack/nnpack.h."""
 
     tile: int
@@ -28,10 +52,10 @@ class Winograd(Algorithm):
     shared: bool = False
 
     def packing(self) -> Algorithm:
-        return Winograd(self.tile)
+        return Tiled(self.tile)
 
     def packed_size(self, target: _native.Target, shape: Sequence[int]) -> int:
-        return _native.winograd_weights_size(target, shape[1], shape[2], self.tile)
+        return _native.transformed_weights_size(target, shape[1], shape[2], self.tile)
 
     def pack(self, linker: Linker, weights: View, packed: View) -> _native.Step:
         return _native.transform_weights(
@@ -43,29 +67,29 @@ class Winograd(Algorithm):
     ) -> _native.Step:
         assert packed is not None
         blocking = _native.Blocking(self.tile, self.tiles, self.shared)
-        return _native.winograd_conv(linker.target, conv, linker.view(packed), epilogue, blocking)
+        return _native.tiled_conv(linker.target, conv, linker.view(packed), epilogue, blocking)
 
 
 class _Work:
-    """What one pass costs with one size of tile."""
+    """What one pass costs with one scheme."""
 
-    def __init__(self, machine: Machine, node: Node, tile: int) -> None:
+    def __init__(self, machine: Machine, node: Node, scheme: Scheme) -> None:
         shape = Geometry.of(node)
         size, inputs, outputs = shape.window.output, shape.in_channels, shape.out_channels
         if node.op is CONV_INPUT_GRAD:
             size, inputs, outputs = shape.window.input, outputs, inputs
-        self.machine, self.tile = machine, tile
-        self.tiles = shape.batch * math.ceil(size[0] / tile) * math.ceil(size[1] / tile)
-        self.positions = (tile + 2) ** 2
+        self.machine, self.scheme, self.positions = machine, scheme, scheme.positions
+        down, across = (math.ceil(size[axis] / (scheme.side - shape.window.kernel[axis] + 1)) for axis in (0, 1))
+        self.tiles = shape.batch * down * across
         self.channels = machine.whole_vectors(inputs) + machine.whole_vectors(outputs)
         self.widest = max(inputs, outputs)
         self.weights = self.positions * inputs * machine.whole_vectors(outputs)
         self.multiply_adds = self.weights * (1 + 10 / inputs)  # per tile; storing a sum costs about ten steps of depth
-        self.weight_transform = machine.cycles(0.7 * self.weights)
+        self.weight_transform = machine.cycles(scheme.weight_cycles * self.weights)
 
     def _transforms(self, shared: bool) -> float:
-        """Shared stages hand their results from core to core, and the largest tile takes the most arithmetic."""
-        cycles_per_vector = 5.5 + 2 * (shared and self.machine.threads > 1) + 2.5 * (self.tile == max(TILES))
+        """Shared stages hand their results from core to core."""
+        cycles_per_vector = self.scheme.transform_cycles + 2 * (shared and self.machine.threads > 1)
         vectors = self.channels / self.machine.lanes
         return self.machine.cycles(self.tiles * self.positions * (cycles_per_vector * vectors + 4))
 
@@ -77,21 +101,21 @@ class _Work:
         from_cache = overlapped(arithmetic, machine.cycles(self.weights / 3))
         return from_memory + (blocks - 1) * (from_cache if self.weights < _CACHED_FLOATS else from_memory)
 
-    def private(self) -> tuple[Winograd, float]:
+    def private(self) -> tuple[Tiled, float]:
         fitting = self.machine.cache_bytes * 3 // 4 // (4 * self.positions * self.channels)
-        tiles = min(max(fitting // 6 * 6, 36), 96)  # with fewer, reading the weights costs more than spilling from L2
+        tiles = min(max(fitting // 6 * 6, self.scheme.private_tiles), 96)
         blocks = math.ceil(self.tiles / tiles / self.machine.threads) * self.machine.threads
         idle = blocks / min(blocks, self.tiles)
         seconds = self._transforms(shared=False) + self._products(max(self.tiles / blocks, 1))
-        return Winograd(self.tile, tiles, shared=False), seconds * idle
+        return Tiled(self.scheme.tile, tiles, shared=False), seconds * idle
 
-    def shared(self) -> tuple[Winograd, float]:
+    def shared(self) -> tuple[Tiled, float]:
         fitting = self.machine.cache_bytes // 2 // (4 * self.widest)
-        tiles = max(64, min(fitting, _CACHED_FLOATS // (self.positions * self.channels)))
+        tiles = max(self.scheme.shared_tiles, min(fitting, _CACHED_FLOATS // (self.positions * self.channels)))
         blocks = math.ceil(self.tiles / tiles)
         barriers = 3e-6 * blocks if self.machine.threads > 1 else 0
         seconds = self._transforms(shared=True) + self._products(self.tiles / blocks) + barriers
-        return Winograd(self.tile, tiles, shared=True), seconds
+        return Tiled(self.scheme.tile, tiles, shared=True), seconds
 
     def weight_grad(self) -> float:
         sums = 2 * self.machine.streaming(self.weights) if self.weights > _CACHED_FLOATS else 0
@@ -105,28 +129,30 @@ class Conv2dNNPackOp(HostImplementation):
     def claims(self, node: Node, surroundings: Surroundings) -> list[Claim] | Refusal:
         window, groups = node.attrs["window"], node.attrs["groups"]
         for needed, wanted, found in (
-            ("a 3x3 kernel", (3, 3), window.kernel),
             ("stride 1", (1, 1), window.stride),
             ("dilation 1", (1, 1), window.dilation),
             ("one group", 1, groups),
         ):
             if found != wanted:
                 return Refusal(f"needs {needed}, got {found}")
+        longest = max(window.kernel)
+        schemes = WINOGRAD if window.kernel == (3, 3) else [scheme for scheme in FFT if 3 < longest <= scheme.side]
+        if not schemes:
+            return Refusal(f"needs a 3x3 kernel, or one whose longer side is 4 to {FFT[-1].side}, got {window.kernel}")
 
-        works = [_Work(self.machine, node, tile) for tile in TILES]
+        works = [_Work(self.machine, node, scheme) for scheme in schemes]
+        works[1:] = [work for work in works[1:] if work.scheme in WINOGRAD or work.weights <= _MOST_WEIGHTS]
         if node.op is CONV_WEIGHT_GRAD:
-            step = _native.winograd_weight_grad
-            return [weight_grad_claim(_name(work.tile), work.weight_grad(), node, step, work.tile) for work in works]
+            step = _native.tiled_weight_grad
+            return [
+                weight_grad_claim(work.scheme.name, work.weight_grad(), node, step, work.scheme.tile) for work in works
+            ]
 
         follower, static = surroundings.epilogue(node), surroundings.is_static(node.inputs[1])
         claims = []
         for work in works:
             for algorithm, seconds in (work.private(), work.shared()):
-                name = _name(work.tile) + " shared" * algorithm.shared
+                name = work.scheme.name + " shared" * algorithm.shared
                 total = seconds + (0 if static else work.weight_transform)
                 claims.append(correlation_claim(name, total, self.machine, algorithm, node, follower))
         return claims
-
-
-def _name(tile: int) -> str:
-    return f"winograd F({tile},3)"

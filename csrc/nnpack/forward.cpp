@@ -28,55 +28,54 @@ struct WeightLayout {
 class TransformWeights final : public Step {
  public:
   TransformWeights(const Target& target, const View& weights, Index tile, const View& transformed)
-      : kernels_(winograd_kernels(target, tile)),
-        copy_block_(target.kernels.elementwise.copy_block),
+      : copy_block_(target.kernels.elementwise.copy_block),
         weights_(weights),
+        scheme_(target, tile, {weights_.height, weights_.width}),
+        chunk_(std::min<Index>(24, 2 * max_tile_pixels / area(scheme_.taps))),
         layout_(target, weights_.batch, weights_.channels),
-        to_(checked_vector(transformed, winograd_weights_size(target, weights_.batch, weights_.channels, tile))) {
-    require(weights_.height == 3 && weights_.width == 3, "Winograd needs a 3x3 kernel");
+        to_(checked_vector(transformed, transformed_weights_size(target, weights_.batch, weights_.channels, tile))) {
     reads(weights);
     writes(transformed);
-    staged_ = task_scratch.reserve<float>(9 * chunk * layout_.width);
+    staged_ = task_scratch.reserve<float>(area(scheme_.taps) * chunk_ * layout_.width);
   }
 
   // The weights of a few input channels are staged as [tap][input channel][panel width], which makes each tap one run.
   void run(const Context& context) const override {
-    const Index chunks = divide_up(weights_.channels, chunk);
+    const Index chunks = divide_up(weights_.channels, chunk_);
     context.team.for_each(layout_.panels() * chunks, [&](Index task, char* scratch) {
       const Index panel = task / chunks, stride = layout_.row_stride(panel);
-      const Range filters = layout_.columns(panel), channels = Range{0, weights_.channels}.block(task % chunks, chunk);
+      const Range filters = layout_.columns(panel), channels = Range{0, weights_.channels}.block(task % chunks, chunk_);
       const float* from = context.data(weights_.address) + channels.begin * weights_.channel_stride;
-      const float* taps[9];
-      for (Index tap = 0; tap < 9; ++tap) {
-        float* staged = staged_.in(scratch) + tap * chunk * layout_.width;
-        if (filters.size() < stride) std::fill_n(staged, chunk * stride, 0.0f);
-        copy_block_(from + weights_.offset({filters.begin, tap / 3, tap % 3}), weights_.channel_stride,
-                    weights_.batch_stride, staged, stride, channels.size(), filters.size());
+      const float* taps[max_tile_pixels];
+      for (Index tap = 0; tap < area(scheme_.taps); ++tap) {
+        float* staged = staged_.in(scratch) + tap * chunk_ * layout_.width;
+        if (filters.size() < stride) std::fill_n(staged, chunk_ * stride, 0.0f);
+        copy_block_(from + weights_.offset({filters.begin, tap / weights_.width, tap % weights_.width}),
+                    weights_.channel_stride, weights_.batch_stride, staged, stride, channels.size(), filters.size());
         taps[tap] = staged;
       }
       float* to = context.data(to_) + layout_.offset(0, panel) + channels.begin * stride;
-      kernels_.transform_weights(taps, 0, 0, channels.size() * stride, to, layout_.position_stride);
+      scheme_.kernels.transform_weights(taps, scheme_.taps, 0, 0, channels.size() * stride, to,
+                                        layout_.position_stride);
     });
   }
 
  private:
-  static constexpr Index chunk = 24;
-
-  const WinogradKernels& kernels_;
   decltype(ElementwiseKernels::copy_block) copy_block_;
   Image weights_;
+  Scheme scheme_;
+  Index chunk_;  // input channels to a task
   WeightLayout layout_;
   Address to_;
   Region<float> staged_;
 };
 
-class WinogradConv final : public Step {
+class TiledConv final : public Step {
  public:
-  WinogradConv(const Target& target, const Sliding& conv, const View& weights, const avx::Epilogue& epilogue,
-               const Blocking& blocking)
+  TiledConv(const Target& target, const Sliding& conv, const View& weights, const avx::Epilogue& epilogue,
+            const Blocking& blocking)
       : target_(target),
-        kernels_(winograd_kernels(target, blocking.tile)),
-        tiling_(conv, blocking.tile),
+        tiling_(target, conv, blocking.tile),
         output_(target, conv.y, epilogue, *this),
         layout_(target, tiling_.y.channels, tiling_.x.channels),
         weights_(checked_vector(weights, layout_.offset(tiling_.positions, 0))),
@@ -150,11 +149,9 @@ class WinogradConv final : public Step {
 
   // Here and in `restore`, tiles are counted from the start of the block.
   void transform(const Context& context, const Block& block, Range tiles, Range channels) const {
-    const float* pixels[max_positions];
     for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
-      tiling_.list_inputs(context.data(tiling_.x.address), tiling_.corner(block.tiles.begin + tile), pixels);
-      kernels_.transform_input(pixels, tiling_.tile * tiling_.x.pixel_stride, channels.begin, channels.size(),
-                               block.inputs + tile * inputs_.tile_stride + channels.begin, inputs_.position_stride);
+      tiling_.transform_input(context, block.tiles.begin + tile, channels,
+                              block.inputs + tile * inputs_.tile_stride + channels.begin, inputs_.position_stride);
     }
   }
 
@@ -189,24 +186,26 @@ class WinogradConv final : public Step {
 
   void restore(const Context& context, const Block& block, Range tiles, Range channels, char* scratch) const {
     const Image& y = tiling_.y;
-    const Index side = tiling_.tile;
-    float* pixels[max_positions];
-    const float* addends[max_positions] = {};
+    const Extent whole = tiling_.outputs;
+    float* pixels[max_tile_pixels];
+    const float* addends[max_tile_pixels] = {};
     const Finish finish = output_.finish(context, addends);
     Index pending = 0;  // columns of this row of tiles that await the interpreter
     for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
       const Pixel corner = tiling_.corner(block.tiles.begin + tile);
-      const Index rows = std::min(side, y.height - corner.row), columns = std::min(side, y.width - corner.column);
-      if (rows < side || columns < side) {
-        std::fill_n(pixels, side * side, discarded_.in(scratch));
-        std::fill_n(addends, side * side, tiling_.zeros.data());
+      const Index rows = std::min(whole.rows, y.height - corner.row),
+                  columns = std::min(whole.columns, y.width - corner.column);
+      if (rows < whole.rows || columns < whole.columns) {
+        std::fill_n(pixels, area(whole), discarded_.in(scratch));
+        std::fill_n(addends, area(whole), tiling_.zeros.data());
       }
       for (Index i = 0; i < rows; ++i) {
-        output_.locate(context, {corner.sample, corner.row + i, corner.column}, columns, pixels + i * side,
-                       addends + i * side);
+        output_.locate(context, {corner.sample, corner.row + i, corner.column}, columns, pixels + i * whole.columns,
+                       addends + i * whole.columns);
       }
-      kernels_.restore_output(block.products + tile * products_.tile_stride + channels.begin, products_.position_stride,
-                              pixels, side * y.pixel_stride, channels.begin, channels.size(), finish);
+      tiling_.kernels.restore_output(block.products + tile * products_.tile_stride + channels.begin,
+                                     products_.position_stride, pixels, whole, whole.columns * y.pixel_stride,
+                                     channels.begin, channels.size(), finish);
 
       pending += columns;
       if (corner.column + columns < y.width && tile + 1 < tiles.end) continue;
@@ -219,7 +218,6 @@ class WinogradConv final : public Step {
   }
 
   Target target_;
-  const WinogradKernels& kernels_;
   Tiling tiling_;
   avx::Output output_;
   WeightLayout layout_;
@@ -234,17 +232,17 @@ class WinogradConv final : public Step {
 
 }  // namespace
 
-Index winograd_weights_size(const Target& target, Index out_channels, Index in_channels, Index tile) {
-  return WeightLayout(target, out_channels, in_channels).offset((tile + 2) * (tile + 2), 0);
+Index transformed_weights_size(const Target& target, Index out_channels, Index in_channels, Index tile) {
+  return WeightLayout(target, out_channels, in_channels).offset(count_positions(tile), 0);
 }
 
 StepPtr transform_weights(const Target& target, const View& weights, Index tile, const View& transformed) {
   return std::make_shared<TransformWeights>(target, weights, tile, transformed);
 }
 
-StepPtr winograd_conv(const Target& target, const Sliding& conv, const View& transformed, const avx::Epilogue& epilogue,
-                      const Blocking& blocking) {
-  return std::make_shared<WinogradConv>(target, conv, transformed, epilogue, blocking);
+StepPtr tiled_conv(const Target& target, const Sliding& conv, const View& transformed, const avx::Epilogue& epilogue,
+                   const Blocking& blocking) {
+  return std::make_shared<TiledConv>(target, conv, transformed, epilogue, blocking);
 }
 
 }  // namespace anyconv::nnpack

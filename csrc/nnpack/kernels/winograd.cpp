@@ -164,7 +164,8 @@ ANYCONV_INLINE Vec load_transformed(const float* from) {
 }
 
 template <class Transform>
-void transform(const float* const* pixels, Index next_tile, Index first, Index channels, float* to, Index stride) {
+void transform(const float* const* pixels, Extent, Index next_tile, Index first, Index channels, float* to,
+               Index stride) {
   for_each_vector(channels, [=](Index channel, auto partial, int count) __attribute__((always_inline)) {
     constexpr bool is_partial = partial.value;
     const auto read = [=](Index i) {
@@ -180,8 +181,8 @@ void transform(const float* const* pixels, Index next_tile, Index first, Index c
 }
 
 template <int M>
-void restore_output(const float* from, Index stride, float* const* pixels, Index next_tile, Index first, Index channels,
-                    const Finish& finish) {
+void restore_output(const float* from, Index stride, float* const* pixels, Extent, Index next_tile, Index first,
+                    Index channels, const Finish& finish) {
   const Vec low = broadcast(finish.low), high = broadcast(finish.high);
   const float* const* addend = finish.addend;
   for_each_vector(channels, [&](Index channel, auto partial, int count) __attribute__((always_inline)) {
@@ -203,7 +204,7 @@ void restore_output(const float* from, Index stride, float* const* pixels, Index
 }
 
 template <int M>
-void restore_weight_grad(const float* from, Index stride, float* const* taps, Index channels) {
+void restore_weight_grad(const float* from, Index stride, float* const* taps, Extent, Index channels) {
   for (Index channel = 0; channel < channels; channel += lanes) {
     transform_tile<Collect<M, 3, true>>([=](Index i) { return load_transformed(from + i * stride + channel); },
                                         [=](Index i, Vec value) { store(taps[i] + channel, value); });
@@ -211,11 +212,11 @@ void restore_weight_grad(const float* from, Index stride, float* const* taps, In
 }
 
 template <int M>
-constexpr WinogradKernels kernels_for{transform<Interpolate<M>>, transform<Evaluate<M, M, false>>,
-                                      transform<Evaluate<M, 3, true>>, restore_output<M>, restore_weight_grad<M>};
+constexpr TileKernels kernels_for{transform<Interpolate<M>>, transform<Evaluate<M, M, false>>,
+                                  transform<Evaluate<M, 3, true>>, restore_output<M>, restore_weight_grad<M>};
 
 }  // namespace
 
-extern constexpr WinogradKernels winograd_kernels[3] = {kernels_for<2>, kernels_for<4>, kernels_for<6>};
+extern constexpr TileKernels winograd_kernels[3] = {kernels_for<2>, kernels_for<4>, kernels_for<6>};
 
 }  // namespace anyconv::ANYCONV_ISA

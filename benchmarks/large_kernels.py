@@ -1,0 +1,78 @@
+"""Times single convolutions with large kernels: direct, by FFT, and in ONNX Runtime. The method is inference.py's."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from engines import ENGINES, Run
+from inference import TOLERANCE, measure
+
+# Kernel side, input channels, output channels, image side. The padding keeps the image's size.
+LAYERS = [
+    (9, 3, 32, 256),  # the first and the last layer of a style-transfer network
+    (9, 32, 3, 256),
+    (9, 1, 64, 128),  # the first of SRCNN
+    (9, 64, 3, 256),  # the last of SRResNet
+    (9, 64, 64, 128),
+    (11, 128, 128, 56),
+    (13, 32, 32, 128),
+    (15, 64, 64, 64),
+    (7, 64, 64, 56),
+    (5, 64, 192, 27),  # the second of AlexNet
+    (5, 48, 64, 35),  # from Inception v3
+    (5, 3, 32, 128),
+]
+
+
+def load_on_backend(backend: str, path: Path, threads: int) -> Run:
+    import anyconv as ac
+
+    session = ac.Session(path, threads=threads, backend=backend)
+    return lambda x: np.asarray(session.run(x))
+
+
+# At import, so that the engines' processes have them too.
+ENGINES.update(direct=partial(load_on_backend, "avx"), fft=partial(load_on_backend, "nnpack"))
+
+
+def main() -> int:
+    import anyconv as ac
+    from anyconv.backends.cpu import host_engine
+    from anyconv.backends.cpu.machine import choose_threads
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=choose_threads(None))
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+
+    print(f"{host_engine(threads=options.threads).identity}; float32, batch 1; median milliseconds\n")
+    print(f"{'layer':<26}{'direct':>8}{'fft':>8}{'speed-up':>10}{'onnxruntime':>13}{'difference':>12}  chosen")
+    ac.seed(0)
+    agree = True
+    for kernel, inputs, outputs, side in LAYERS:
+        layer = ac.layers.Conv2d(inputs, outputs, kernel, padding=kernel // 2)
+        x = np.random.default_rng(1).standard_normal((1, inputs, side, side), np.float32)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "layer.onnx")
+            ac.save(layer, path, input_shapes=[x.shape])
+            results = measure(dict.fromkeys(["direct", "fft", "onnxruntime"], path), x, options.threads, options.rounds)
+        (direct, direct_output), (fft, fft_output), (peer, expected) = results.values()
+        difference = float(np.abs(np.stack([direct_output, fft_output]) - expected).max() / np.abs(expected).max())
+        agree &= difference <= TOLERANCE
+        (chosen,) = (row.algorithm for row in ac.Session(layer, threads=options.threads).explain(x) if row.op == "conv")
+        name = f"{kernel}x{kernel} {inputs}>{outputs} at {side}x{side}"
+        times = f"{direct * 1e3:>8.2f}{fft * 1e3:>8.2f}{direct / fft:>9.2f}x{peer * 1e3:>13.2f}"
+        print(f"{name:<26}{times}{difference:>12.1e}  {chosen}", flush=True)
+    if not agree:
+        print(f"\nOutputs differ by more than {TOLERANCE} of the largest.", file=sys.stderr)
+    return 0 if agree else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
