@@ -83,3 +83,18 @@ def test_a_dense_block_fills_one_buffer_and_copies_nothing():
 def test_an_activation_before_global_pooling_stays_with_its_convolution():
     session = check(lambda nn: nn.Sequential(nn.Conv2d(8, 8, 1), nn.SiLU(), nn.AdaptiveAvgPool2d(1)), X)
     assert next(row.fused for row in session.explain(X) if row.op == "conv") == ("bias", "silu")
+
+
+def test_a_bias_that_varies_along_the_normalised_axes_gets_its_own_gradient():
+    def build(nn):
+        class Positioned(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norm, self.position = nn.BatchNorm2d(8, track_running_stats=False), nn.Parameter(normal(5, 6))
+
+            def forward(self, x):
+                return self.norm(x) + self.position
+
+        return Positioned()
+
+    check(build, X)

@@ -125,3 +125,16 @@ def test_gradients_reach_a_tensor_by_its_name():
     x = normal(2, 3)
     _, gradients = ac.Session(ac.Sequential(inner)).gradients(x, loss=lambda y, _: y.sum(), wrt=["0.h"])
     assert_close(gradients["0.h"], -2 * x)
+
+
+def test_a_concatenation_gets_no_gradient_from_a_longer_one_of_the_same_pieces():
+    nodes = [node("Neg", "x", "a"), node("Concat", "x a", "short", axis=1), node("Concat", "x a x", "long", axis=1)]
+    session = ac.Session(build(nodes, {"x": (1, 2)}, "short long"))
+    _, grads = session.gradients(normal(1, 2), loss=lambda out, _: out[0].sum() + 5 * out[1].sum(), wrt=["short"])
+    assert grads["short"].tolist() == [[1, 1, 1, 1]]
+
+
+def test_the_gradient_for_a_constant_is_an_error_and_not_zero():
+    model = build([node("Neg", "anchors", "a"), node("Mul", "x a")], {"x": (2,)}, stored={"anchors": normal(2)})
+    with pytest.raises(ac.ModelError, match='"anchors" is a constant'):
+        ac.Session(model).gradients(normal(2), loss=lambda out, _: out.sum(), wrt=["anchors"])

@@ -79,7 +79,8 @@ def _extend_concatenation(node: Node, scope: Scope) -> list[Node] | None:
     axes = [axis for axis, size in enumerate(node.output.shape) if size != first[axis]]
     if node.attrs["fill"] is not None or len(axes) != 1:
         return None
-    scope.concatenations[axes[0], node.inputs] = node.output
+    if not scope.graph.is_output(node.output):  # one more reader would add to a gradient that is asked for
+        scope.concatenations[axes[0], node.inputs] = node.output
     earlier = scope.concatenations.get((axes[0], node.inputs[:-1]))
     return None if earlier is None else rewrite(node, partial(concat, [earlier, node.inputs[-1]], axes[0]))
 

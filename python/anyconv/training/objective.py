@@ -15,6 +15,7 @@ from ..errors import ModelError, ShapeError
 from ..graph import (
     FLOAT,
     Array,
+    Constant,
     Edge,
     Graph,
     Node,
@@ -102,6 +103,8 @@ class Draft:
                     f'"{name}" is not a float parameter, input or tensor of {model.layer_type}. '
                     f"Its inputs are {some(input_names)}, and its parameters {some(parameters)}."
                 )
+            if isinstance(known[name], Constant):  # what is computed from it has been folded away
+                raise ModelError(f'"{name}" is a constant of {model.layer_type}, and has no gradient.')
         edges = [known[name] for name in names]
         grads = self._differentiate(edges)
         return self._finish([grads[edge] if edge in grads else zeros_like(edge) for edge in edges], {}, names=names)

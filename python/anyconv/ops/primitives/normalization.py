@@ -45,7 +45,8 @@ def _normalize(x: Edge, scale: Edge, bias: Edge, *, axes: Axes, epsilon: float) 
 def _normalize_gradient(node: Node, grad: Edge, *unused: Edge | None) -> list[Edge]:
     (x, scale, bias), (_, mean, variance), axes = node.inputs, node.outputs, node.attrs["axes"]
     inverse = 1 / SQRT(variance + node.attrs["epsilon"])
-    if _is_constant_along(scale, axes):  # as in BatchNorm: the same two sums serve all three gradients
+    # As in BatchNorm: the same two sums serve all three gradients.
+    if _is_constant_along(scale, axes) and _is_constant_along(bias, axes):
         total = SUM(grad, axes=axes)
         along = SUM(grad * (x - mean), axes=axes) * inverse
         offset, slope, factor = total / _count(x, axes), along * inverse / _count(x, axes), scale * inverse
