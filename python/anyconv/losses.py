@@ -21,7 +21,7 @@ from .training.evaluation import DEFAULT_IGNORE_INDEX, check_labels
 __all__ = ["L1", "MSE", "BinaryCrossEntropy", "CrossEntropy"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Loss:
     """Losses compare by value, so a new one with the same settings needs no new plan."""
 
@@ -30,6 +30,12 @@ class _Loss:
 
     def __post_init__(self) -> None:
         choice(self.reduction, "reduction", ("mean", "sum", "none"), type(self).__name__)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)  # a subclass's own attributes too
+
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
 
     def __call__(self, output: Edge, target: Edge) -> Edge:
         for role, edge in (("output", output), ("target", target)):
@@ -73,7 +79,7 @@ class BinaryCrossEntropy(_Loss):
         return ops.maximum(output, 0) - output * target + ops.log(1 + ops.exp(-abs(output)))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class CrossEntropy(_Loss):
     """Cross-entropy of logits (batch, classes, ...) against labels (batch, ...), or against probabilities."""
 
@@ -125,7 +131,7 @@ class CrossEntropy(_Loss):
 
 def _warn_of_softmax(logits: Edge) -> None:
     for node in reversed(current_tape().nodes):
-        if logits not in node.outputs:
+        if node.output is not logits:
             continue
         if node.op is SOFTMAX:
             named = [name for (_, name), edge in current_tape().named.items() if _feeds(edge, node.inputs[0])]

@@ -21,7 +21,7 @@ from .randomness import checked_seed, fresh_seed
 from .training.batches import batches
 from .training.checkpoint import History
 from .training.evaluation import evaluate
-from .training.loop import Callback, Fit
+from .training.loop import Callback, Fit, listed_callbacks
 from .training.objective import Loss
 from .training.optimizer import Optimizer
 from .training.runner import Runner, require_optimizer
@@ -174,7 +174,7 @@ class Session:
             validation=None
             if validation is None
             else batches(held_out[0], held_out[1], batch_size, "the validation data", names),
-            callbacks=[callbacks] if callable(callbacks) else list(callbacks),
+            callbacks=listed_callbacks(callbacks),
             checkpoint=checkpoint,
             show_bar=progress,
         ).run(fresh_seed() if seed is None else checked_seed(seed))

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -144,3 +146,39 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_last_whole_step():
 def test_bad_data_or_options_are_named(data, options, message):
     with pytest.raises(ac.Error, match=message):
         fit(convnet(), *data, **options)
+
+
+def test_bad_callbacks_and_scales_are_refused_before_any_training():
+    model = convnet()
+    with pytest.raises(ac.ModelError, match="callbacks"):
+        fit(model, callbacks=["early stopping"])
+    with pytest.raises(ac.ModelError, match="lr_scale"):
+        fit(model, optimizer=ac.optim.SGD(lr_scale=0.1))
+    assert model.state_dict()["1.num_batches_tracked"] == 0
+
+
+def test_a_schedule_may_return_an_array_with_no_axes():
+    with_array = fit(convnet(), optimizer=ac.optim.SGD(lambda step: np.where(step < 2, 0.1, 0.01)))
+    assert with_array == fit(convnet(), optimizer=ac.optim.SGD(lambda step: 0.1 if step < 2 else 0.01))
+
+
+def test_a_checkpoint_from_a_model_with_the_same_weights_but_other_layers_is_an_error(tmp_path):
+    fit(convnet(), checkpoint=tmp_path / "run")
+    other = convnet()
+    other[2] = ac.layers.Tanh()
+    with pytest.raises(ac.ModelError, match='another model, which differs in "2"'):
+        fit(other, checkpoint=tmp_path / "run")
+
+
+def test_sessions_that_train_one_model_at_once_lose_no_update():
+    model = ac.layers.Linear(1, 1, bias=False)
+    model.weight.data = [[0]]
+
+    def train(_):
+        session, optimizer, loss = ac.Session(model), ac.optim.SGD(1.0), lambda output, _: output.sum()
+        for _ in range(200):
+            session.train_step([[1.0]], None, loss=loss, optimizer=optimizer)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(train, range(4)))
+    assert model.weight.data.tolist() == [[-800]]

@@ -76,3 +76,34 @@ def test_bad_targets_are_named(loss, output, target, message):
 def test_cross_entropy_after_a_softmax_warns():
     with pytest.warns(UserWarning, match="ends in Softmax"):
         ac.Session(ac.layers.Softmax(1)).gradients(LOGITS, LABELS, loss=ac.losses.CrossEntropy())
+
+
+@pytest.mark.parametrize("factors", [(1, 2), (np.ones(5), np.full(5, 2))])
+def test_losses_that_differ_in_the_attributes_of_a_subclass_share_no_plan(factors):
+    class Scaled(ac.losses.MSE):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def __call__(self, output, target):
+            return super().__call__(output * self.factor, target)
+
+    session, ones = ac.Session(ac.layers.Identity()), np.ones((1, 5))
+    assert [session.evaluate(ones, 0 * ones, loss=Scaled(factor))["loss"] for factor in factors] == [1, 4]
+
+
+def test_assigning_an_attribute_of_a_loss_that_is_a_layer_takes_effect():
+    class Scaled(ac.Layer):
+        def forward(self, output, target):
+            return output.sum() * self.factor
+
+    session, loss = ac.Session(ac.layers.Identity()), Scaled()
+    for loss.factor in (1, 2):
+        assert session.gradients(np.ones(3), loss=loss)[0] == 3 * loss.factor
+
+
+def test_accuracy_passes_over_the_labels_that_a_wrapped_loss_ignores():
+    inner = ac.losses.CrossEntropy(ignore_index=255)
+    session = ac.Session(ac.layers.Identity())
+    found = session.evaluate(np.eye(3), np.array([0, 255, 1]), loss=lambda output, target: 2 * inner(output, target))
+    assert (found["accuracy"], found["confusion"].sum()) == (0.5, 2)

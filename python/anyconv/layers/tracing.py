@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -102,6 +103,7 @@ class Traces:
 
     def __init__(self) -> None:
         self._current: tuple[Structure, BoundedCache[Any, Trace]] | None = None
+        self.stepping = threading.Lock()  # held for a training step, so that no session's update is lost to another's
 
     def _refreshed(self, model: Layer) -> tuple[Structure, BoundedCache[Any, Trace]]:
         current = self._current

@@ -33,6 +33,11 @@ class Progress:
         return len(self.history["loss"])
 
 
+def _layer_types(model: Layer) -> dict[str, str]:
+    """What tells apart two models whose weights have the same names and shapes."""
+    return {name: layer.layer_type for name, layer in model._walk() if name}
+
+
 def save(path: PathLike, model: Layer, optimizer: Optimizer, progress: Progress) -> None:
     arrays = {f"model/{name}": array for name, array in model.state_dict().items()}
     counts = {}
@@ -44,6 +49,7 @@ def save(path: PathLike, model: Layer, optimizer: Optimizer, progress: Progress)
     facts = {
         "version": FORMAT_VERSION,
         "optimizer": type(optimizer).__name__,
+        "layers": _layer_types(model),
         "step": optimizer._step,
         "counts": counts,
         **vars(progress),
@@ -68,10 +74,9 @@ def load(path: PathLike, model: Layer, optimizer: Optimizer) -> Progress:
         if facts["optimizer"] != type(optimizer).__name__:
             raise ModelError(f"it was written with {facts['optimizer']}, not {type(optimizer).__name__}.")
         stored = {key.removeprefix("model/"): array for key, array in arrays.items() if key.startswith("model/")}
-        if stored.keys() != states.keys():
-            raise ModelError(
-                f"it is from another model, which differs in {weights.some(sorted(stored.keys() ^ states.keys()))}."
-            )
+        other_layers = {name for name, _ in facts["layers"].items() ^ _layer_types(model).items()}
+        if differences := stored.keys() ^ states.keys() or other_layers:
+            raise ModelError(f"it is from another model, which differs in {weights.some(sorted(differences))}.")
         values = {
             states[name]: value_for(states[name], array, f'it is from another model: "{name}"')
             for name, array in stored.items()

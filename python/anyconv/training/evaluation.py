@@ -43,9 +43,11 @@ def evaluate(runner: Runner, data: Batches, loss: Loss | None) -> dict[str, Any]
         if y and _are_class_labels(outputs[0], y[0]):
             classes, ignored = outputs[0].shape[1], getattr(loss, "ignore_index", DEFAULT_IGNORE_INDEX)
             labels = y[0].astype(np.int64)
-            check_labels(labels, classes, ignored, "evaluate")
+            if loss is None:  # a loss has checked them already, and knows which to ignore
+                check_labels(labels, classes, ignored, "evaluate")
+            counted = (labels >= 0) & (labels < classes) & (labels != ignored)
             confusion = np.zeros((classes, classes), np.int64) if confusion is None else confusion
-            np.add.at(confusion, (labels[labels != ignored], outputs[0].argmax(1)[labels != ignored]), 1)
+            np.add.at(confusion, (labels[counted], outputs[0].argmax(1)[counted]), 1)
         elif loss is None:
             raise ShapeError(
                 f"There is nothing to evaluate: no loss is given, and the targets are not integer class labels for an "

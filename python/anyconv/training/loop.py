@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,14 @@ from .optimizer import Optimizer
 from .runner import Runner
 
 Callback = Callable[[History], object]
+
+
+def listed_callbacks(callbacks: Iterable[Callback] | Callback | None) -> list[Callback]:
+    """Checked now, and not after an epoch's work."""
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
+    if not all(map(callable, listed)):
+        raise ModelError(f"fit needs functions of the history as `callbacks`, got {callbacks!r}.")
+    return listed
 
 
 @dataclass(frozen=True)

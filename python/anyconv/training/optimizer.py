@@ -27,6 +27,8 @@ class Optimizer:
 
     def __init__(self, lr: LearningRate, lr_scale: Mapping[str, float] | None, clip_norm: float | None) -> None:
         self.lr = lr if callable(lr) else self._number(lr, "lr")
+        if lr_scale and not (isinstance(lr_scale, Mapping) and all(isinstance(glob, str) for glob in lr_scale)):
+            raise ModelError(f"{type(self).__name__} needs {{glob: factor}} as `lr_scale`, got {lr_scale!r}.")
         self.lr_scale = {glob: self._number(factor, "lr_scale") for glob, factor in (lr_scale or {}).items()}
         self.clip_norm = None if clip_norm is None else self._number(clip_norm, "clip_norm")
         self._step = 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ import numpy as np
 from ..backends import BackendType
 from ..compiler import BoundedCache, Executor, Placement, Plan, make_plan, tunings
 from ..errors import ModelError, ShapeError
-from ..graph import HOST, Array, Space, Spec
+from ..graph import HOST, Array, Space, Spec, Tape
 from ..graph.arrays import edge_type, numbers
 from ..layers.layer import Layer
 from ..layers.tracing import Structure, Trace, commit, seed_arrays
@@ -38,7 +37,6 @@ class Runner:
         self._space = placement.engine(placement.targets[0]).space  # whose own arrays need no copy
         self.output_count: int | None = None
         self._plans: tuple[Structure | None, int, BoundedCache[Hashable, Any]] = (None, 0, BoundedCache(0))
-        self._training = threading.Lock()
         self._has_warned = False
 
     @property
@@ -99,7 +97,7 @@ class Runner:
     ) -> float:
         """One update. Until its last line the model is untouched, so an error or Ctrl-C leaves it whole."""
         objective, arrays = self.step_objective(x, y, loss, optimizer)
-        with self._training:
+        with self.model._traces.stepping:
             rows = optimizer._rows(objective.trained, objective.lr_scales)
             value, _, values = objective.run(self.executor, arrays, rows, random=random)
             if math.isfinite(value) or not only_if_finite:
@@ -127,14 +125,19 @@ class Runner:
             self._checked(objective.plan)
             return objective, loss  # kept alive, since its id may be the key
 
-        key = (specs, spaces, target_specs, loss if isinstance(loss, Hashable) else id(loss), training, use)
+        key = (specs, spaces, target_specs, _identity(loss), training, use)
         return self._cached(structure, key, make)[0], arrays + targets
 
     def _cached(self, structure: Structure, key: Hashable, make: Callable[[], Planned]) -> Planned:
         plans = self._plans
         if plans[0] is not structure or plans[1] != tunings.revision:
             plans = self._plans = (structure, tunings.revision, BoundedCache(_PLANS_KEPT))
-        planned: Planned = plans[2].get(key, make)
+
+        def make_apart() -> Planned:
+            with Tape().active():  # the caller may be a `forward` that is itself being traced
+                return make()
+
+        planned: Planned = plans[2].get(key, make_apart)
         return planned
 
     def _checked(self, plan: Plan) -> Plan:
@@ -153,6 +156,17 @@ class Runner:
                 )
                 break
         return plan
+
+
+def _identity(loss: Loss) -> Hashable:
+    """Equal for losses that trace alike."""
+    if isinstance(loss, Layer):
+        return loss._traces.structure(loss)
+    try:
+        hash(loss)
+    except TypeError:
+        return id(loss)
+    return loss
 
 
 def require_optimizer(optimizer: object) -> Optimizer:

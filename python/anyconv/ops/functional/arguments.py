@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from ...errors import ModelError
 from ...graph import OPERATORS, Edge, subject
 
@@ -32,6 +34,8 @@ def per_axis(value: object, count: int, name: str, least: int = 1, who: str | No
 
 
 def real(value: object, name: str, least: float, most: float = float("inf"), who: str | None = None) -> float:
+    if isinstance(value, np.ndarray) and not value.shape:  # as np.where gives, in a schedule
+        value = value.item()
     if not isinstance(value, Real) or not least <= float(value) <= most:
         bounds = f"of at least {least}" if most == float("inf") else f"from {least} to {most}"
         raise ModelError(f"{who or subject()} needs a number {bounds} as `{name}`, got {value!r}.")
