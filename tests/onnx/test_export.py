@@ -1,4 +1,5 @@
 import numpy as np
+import onnxruntime
 import pytest
 import safetensors.torch
 import torch
@@ -207,3 +208,13 @@ def test_safetensors_go_to_pytorch_and_back(tmp_path):
     expected = theirs.eval()(torch.from_numpy(x)).detach().numpy()
     assert_close(ac.Session(ours).run(x), expected)
     assert_close(ac.Session(again).run(x), expected)
+
+
+def test_equality_is_saved_as_an_element_wise_comparison(tmp_path):
+    class Compare(ac.Layer):
+        def forward(self, x):
+            return ac.ops.where(x == 0, 5.0, x) + (x != 1)
+
+    ac.save(Compare(), tmp_path / "compare.onnx", input_shapes=[("n",)])
+    found = onnxruntime.InferenceSession(tmp_path / "compare.onnx").run(None, {"x": np.float32([0, 1, 2])})
+    assert found[0].tolist() == [6, 1, 3]

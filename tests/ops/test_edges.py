@@ -77,3 +77,48 @@ def test_casts_convert_by_value():
 def test_a_shape_error_names_the_layer_and_the_shapes(function, message):
     with pytest.raises(ac.ShapeError, match=f'Function "0".*{message}'):
         ac.Session(ac.Sequential(of_function(function)(OURS))).run(normal(2, 3))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_equality_is_element_wise(dtype):
+    def compare(F, a, b):
+        return a == 0, a != 0, a == b, a != b, np.arange(3) == a, np.arange(3) != a, (a > 0) == (b > 1)
+
+    a, b = np.array([0, 2, 2], dtype), np.array([0, 1, 2], dtype)
+    np.testing.assert_array_equal(run(compare, a, b), compare(np, a, b))
+
+
+def test_an_array_on_the_left_of_any_operator_matches_numpy():
+    def combine(F, x):
+        table = np.array([[1.0, 2], [3, 4]])
+        arithmetic = (table + x, table - x, table * x, table / x, table**x, table @ x)
+        return *arithmetic, table < x, table <= x, table > x, table >= x
+
+    x = np.array([[2.0, 2], [1, 3]])
+    np.testing.assert_allclose(run(combine, x), combine(np, x), 1e-6)
+
+
+@pytest.mark.parametrize("function", [lambda F, x: np.tanh(x), lambda F, x: float(x.sum()), lambda F, x: x == 0 or x])
+def test_reading_the_values_of_an_edge_is_an_error(function):
+    with pytest.raises(ac.ModelError, match=r"Function .*no values"):
+        run(function, normal(2))
+
+
+@pytest.mark.parametrize(("function", "message"), [(lambda F, x: None, "got None"), (lambda F, x: (x, x), "one Edge")])
+def test_a_layer_that_gets_no_single_edge_says_so(function, message):
+    nn = ac.layers
+    plain = [nn.ReLU(), nn.SiLU(), nn.Softmax(), nn.Flatten(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)]
+    for layer in [*plain, nn.Linear(2, 2), nn.Conv2d(2, 2, 1), nn.BatchNorm1d(2), nn.BatchNorm2d(2), nn.LayerNorm(2)]:
+        with pytest.raises(ac.ShapeError, match=f'{layer.layer_type} "1".*{message}'):
+            ac.Session(ac.Sequential(of_function(function)(OURS), layer)).run(normal(2, 2))
+
+
+def test_the_sum_over_a_normalised_empty_batch_is_zero():
+    assert run(lambda F, x: F.layer_norm(x, 3).sum(0), normal(0, 3)).tolist() == [0, 0, 0]
+
+
+def test_a_forward_may_compute_a_constant_with_another_session():
+    def outer(F, x):
+        return x + run(lambda F, y: F.cat([-y, y * 2]), [1.0])
+
+    assert run(outer, [10.0, 20.0]).tolist() == [9, 22]

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import ModelError
 from .arrays import BOOL, FLOAT, INT, Array, DType, edge_type, numbers
 from .indexing import parse_index
-from .tape import shape_error, subject
+from .tape import active_tape, shape_error, subject
 
 if TYPE_CHECKING:
     from .operator import Operator
@@ -24,6 +24,23 @@ Axes = int | Sequence[int] | None
 OPERATORS: dict[str, Operator] = {}
 
 
+# NumPy turns `array + edge` into one of these functions, and each stands for a method of the Edge.
+_REFLECTED = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.divide: "__rtruediv__",
+    np.power: "__rpow__",
+    np.matmul: "__rmatmul__",
+    np.less: "__gt__",
+    np.less_equal: "__ge__",
+    np.greater: "__lt__",
+    np.greater_equal: "__le__",
+    np.equal: "__eq__",
+    np.not_equal: "__ne__",
+}
+
+
 class Spec(NamedTuple):
     shape: Shape
     dtype: DType = FLOAT
@@ -33,7 +50,7 @@ class Edge:
     """What `forward` receives and returns: a tensor's shape and type, standing for values that come later."""
 
     __slots__ = ("__weakref__", "dtype", "shape")
-    __array_ufunc__ = None  # makes `array + edge` come here
+    __hash__ = object.__hash__
 
     def __init__(self, shape: Shape, dtype: DType = FLOAT) -> None:
         self.shape = shape
@@ -54,6 +71,14 @@ class Edge:
             f"{subject()} passes an Edge to NumPy, but an Edge has no values. Use ac.ops, or write the layer in "
             "NumPy by defining forward_propagation and backward_propagation."
         )
+
+    def __array_ufunc__(self, function: Any, method: str, *operands: object, **options: object) -> Any:
+        if function in _REFLECTED and method == "__call__" and operands[1] is self and not options:
+            return getattr(self, _REFLECTED[function])(operands[0])
+        return self.__array__()
+
+    def __float__(self) -> float:
+        raise ModelError(f"{subject()} converts an Edge to a number, but an Edge has no values. Compute with the Edge.")
 
     def __add__(self, other: object) -> Edge:
         return _call("Add", *promote(self, other, least=INT))
@@ -92,10 +117,16 @@ class Edge:
         return _call("MatMul", *promote(other, self, least=FLOAT))
 
     def __neg__(self) -> Edge:
-        return _call("Neg", self)
+        return _call("Neg", *promote(self, least=INT))
 
     def __abs__(self) -> Edge:
         return _call("Abs", self)
+
+    def __eq__(self, other: object) -> Any:
+        return _call("Equal", *promote(self, other)) if _compares_values(other) else self is other
+
+    def __ne__(self, other: object) -> Any:
+        return (self == other) < 0.5 if _compares_values(other) else self is not other
 
     def __lt__(self, other: object) -> Edge:
         return _call("Less", *promote(self, other, least=INT))
@@ -172,17 +203,22 @@ def as_edge(operand: object, dtype: DType | None = None) -> Edge:
         return operand
     if isinstance(operand, (list, tuple)) and not operand:
         return Constant(np.zeros(0, dtype or INT))
-    array = numbers(operand, f"An operand in {subject()}")
+    array = _operand(operand)
     with np.errstate(over="ignore"):
         return Constant(array.astype(dtype or edge_type(array.dtype)))
 
 
+def _operand(operand: object) -> Array:
+    if operand is None:
+        raise shape_error("expects an Edge, got None. Does the forward before it return its result?")
+    if isinstance(operand, (list, tuple)) and any(isinstance(each, Edge) for each in operand):
+        raise shape_error(f"expects one Edge, or numbers, got {operand!r}.")
+    return numbers(operand, f"An operand in {subject()}")
+
+
 def promote(*operands: object, least: DType = BOOL) -> list[Edge]:
     """The operands as Edges of one type: the widest among theirs and `least`."""
-    types = [
-        operand.dtype if isinstance(operand, Edge) else edge_type(numbers(operand, f"An operand in {subject()}").dtype)
-        for operand in operands
-    ]
+    types = [operand.dtype if isinstance(operand, Edge) else edge_type(_operand(operand).dtype) for operand in operands]
     dtype = max(least, *types, key=(BOOL, INT, FLOAT).index)
     edges = []
     for operand, found in zip(operands, types, strict=True):
@@ -201,6 +237,12 @@ def axis(index: int, rank: int) -> int:
     if not isinstance(index, (int, np.integer)) or not -rank <= index < rank:
         raise shape_error(f"uses axis {index!r} of a tensor that has {rank} axes.")
     return int(index) % rank
+
+
+def _compares_values(other: object) -> bool:
+    """In a `forward` or a loss, `==` is element-wise. To operators and to the compiler, an Edge equals only itself."""
+    tape = active_tape()
+    return tape is not None and tape.label is None and bool(tape.origin.layer_type) and other is not None
 
 
 def _call(name: str, *inputs: object, **attrs: object) -> Edge:

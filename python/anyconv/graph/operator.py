@@ -29,7 +29,8 @@ class Operator:
         outer = tape.label
         tape.label = outer or self.function.__name__.rstrip("_")
         try:
-            return self.function(*[None if operand is None else as_edge(operand) for operand in inputs], **attrs)
+            edges = [None if operand is None and index else as_edge(operand) for index, operand in enumerate(inputs)]
+            return self.function(*edges, **attrs)
         finally:
             tape.label = outer
 

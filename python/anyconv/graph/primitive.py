@@ -46,7 +46,7 @@ class Primitive:
         outputs = (Edge(*inferred),) if isinstance(inferred, Spec) else tuple(Edge(*spec) for spec in inferred)
         tape = current_tape()
         tape.nodes.append(Node(self, inputs, outputs, attrs, tape.origin, (tape.label or self.name,)))
-        return outputs
+        return tuple(Constant(np.zeros(edge.shape, edge.dtype)) if 0 in edge.shape else edge for edge in outputs)
 
     def __repr__(self) -> str:
         return self.name

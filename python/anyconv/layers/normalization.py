@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .. import ops
-from ..graph import FLOAT, Edge, Parameter, State, current_tape, is_trainable, shape_error
+from ..graph import FLOAT, Edge, Parameter, State, as_edge, current_tape, is_trainable, shape_error
 from ..ops.functional.arguments import Ints, integer, real
 from ..ops.operators.checks import require_channels, require_images
 from .layer import Layer
@@ -49,7 +49,7 @@ class _BatchNorm(Layer):
             counters = current_tape().counters
             counters.append(counter)
             if self.momentum is None:  # a plain average over all batches so far
-                momentum = 1 / (ops.cast(counter, FLOAT) + counters.count(counter))
+                momentum = 1 / (ops.cast(counter, FLOAT) + sum(each is counter for each in counters))
         by_batch = by_batch or self.running_mean is None
         return ops.batch_norm(
             input, self.running_mean, self.running_var, self.weight, self.bias, by_batch, momentum, self.eps
@@ -63,7 +63,7 @@ class BatchNorm1d(_BatchNorm):
     """Batch normalisation of (batch, channels) or (batch, channels, length)."""
 
     def forward(self, input: Edge) -> Edge:
-        if input.ndim not in (2, 3):
+        if as_edge(input).ndim not in (2, 3):
             raise shape_error(f"expects a shape of (batch, channels) or (batch, channels, length), got {input.shape}.")
         return self._normalize(input)
 

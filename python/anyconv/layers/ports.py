@@ -34,7 +34,7 @@ class Signature:
     def names(self, count: int | None = None) -> tuple[str, ...]:
         """The names of `count` inputs; by default, of those that are required."""
         if count is None:
-            count = sum(not port.optional for port in self.ports) or 1
+            count = sum(not port.optional for port in self.ports) or int(bool(self.ports) or self.takes_more)
         named = [port.name for port in self.ports[:count]]
         return (*named, *(f"input_{i}" if count > 1 else "input" for i in range(len(named), count)))
 

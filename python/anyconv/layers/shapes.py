@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .. import ops
 from ..graph import Edge
 from .layer import Layer
 
@@ -24,4 +25,4 @@ class Flatten(Layer):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, input: Edge) -> Edge:
-        return input.flatten(self.start_dim, self.end_dim)
+        return ops.flatten(input, self.start_dim, self.end_dim)

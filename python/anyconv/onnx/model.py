@@ -105,6 +105,7 @@ def _accept(port: Port, edge: Edge) -> Edge:
         guesses = {
             "It looks like one sample with no batch axis: add one with x[None].": (1, *shape),
             "It looks like a batch with no channel axis: add one with x[:, None].": (*shape[:1], 1, *shape[1:]),
+            "It looks like one image with no batch or channel axis: add them with x[None, None].": (1, 1, *shape),
             "It looks like NHWC; the channel axis comes second (NCHW).": (*shape[:1], *shape[-1:], *shape[1:-1]),
             "It looks like NCHW; this model has the channel axis last (NHWC).": (*shape[:1], *shape[2:], *shape[1:2]),
             "It looks like one HWC image: use x.transpose(2, 0, 1)[None].": (1, *shape[-1:], *shape[:-1]),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ...graph import Edge, current_tape, unsupported
+import math
+
+from ...graph import Edge, as_edge, current_tape, unsupported
 from ..operators.checks import require_float
 from ..primitives.random import uniform
 from .arguments import call, real
@@ -17,7 +19,7 @@ def relu6(input: Edge, inplace: bool = False) -> Edge:
 
 
 def leaky_relu(input: Edge, negative_slope: float = 0.01, inplace: bool = False) -> Edge:
-    return call("LeakyRelu", input, alpha=float(negative_slope))
+    return call("LeakyRelu", input, alpha=real(negative_slope, "negative_slope", -math.inf))
 
 
 def sigmoid(input: Edge) -> Edge:
@@ -29,7 +31,7 @@ def tanh(input: Edge) -> Edge:
 
 
 def silu(input: Edge, inplace: bool = False) -> Edge:
-    return input * sigmoid(input)
+    return as_edge(input) * sigmoid(input)
 
 
 def gelu(input: Edge, approximate: str = "none") -> Edge:
@@ -46,7 +48,7 @@ def hardswish(input: Edge, inplace: bool = False) -> Edge:
 
 def _class_axis(input: Edge, dim: int | None) -> int:
     """PyTorch's choice where `dim` is left out."""
-    return dim if dim is not None else 0 if input.ndim in (0, 1, 3) else 1
+    return dim if dim is not None else 0 if as_edge(input).ndim in (0, 1, 3) else 1
 
 
 def softmax(input: Edge, dim: int | None = None) -> Edge:
@@ -62,7 +64,7 @@ def dropout(input: Edge, p: float = 0.5, training: bool = True, inplace: bool = 
     p = real(p, "p", 0, 1)
     if not training or p == 0:
         return input
-    require_float(input)
+    require_float(as_edge(input))
     tape = current_tape()
     if tape.recorder is not None:
         raise unsupported("drops values outside training, so it cannot be saved as ONNX. Pass training=self.training.")

@@ -25,7 +25,7 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Edge:
     """With `training`, normalises by the batch's statistics; a training step then updates the running ones."""
-    if input.ndim < 2:
+    if as_edge(input).ndim < 2:
         raise shape_error(f"expects a shape of (batch, channels, ...), got {input.shape}.")
     given = [as_edge(vector) for vector in (weight, bias, running_mean, running_var) if vector is not None]
     channels = tuple(int(size) for size in (given[0].shape if given else input.shape[1:2]))
@@ -58,7 +58,7 @@ def layer_norm(
     input: Edge, normalized_shape: Ints, weight: Edge | None = None, bias: Edge | None = None, eps: float = 1e-5
 ) -> Edge:
     shape = tuple(int(size) for size in np.atleast_1d(normalized_shape))
-    if not shape or tuple(int(size) for size in input.shape[-len(shape) :]) != shape:
+    if not shape or tuple(int(size) for size in as_edge(input).shape[-len(shape) :]) != shape:
         raise shape_error(f"expects a shape that ends in {shape}, got {input.shape}.")
     scale = np.ones(shape, FLOAT) if weight is None else weight
     return call("LayerNormalization", input, scale, bias, axis=-len(shape), epsilon=float(eps))

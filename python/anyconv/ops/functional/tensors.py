@@ -66,12 +66,12 @@ def cat(tensors: Sequence[Operand], dim: int = 0) -> Edge:
 
 
 def flatten(input: Edge, start_dim: int = 0, end_dim: int = -1) -> Edge:
-    return input.flatten(start_dim, end_dim)
+    return as_edge(input).flatten(start_dim, end_dim)
 
 
 def pad(input: Edge, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Edge:
     """`pad` lists (before, after) for the last axis, then for the one before it, and so on. Negative amounts cut."""
-    if len(pad) % 2 or len(pad) > 2 * input.ndim:
+    if len(pad) % 2 or len(pad) > 2 * as_edge(input).ndim:
         raise shape_error(f"cannot pad shape {input.shape} by {tuple(pad)}: it takes two amounts for each axis.")
     untouched = [0] * (input.ndim - len(pad) // 2)
     amounts = [*untouched, *pad[-2::-2], *untouched, *pad[::-2]]

@@ -100,7 +100,7 @@ def conv_transpose2d(
 
 
 def linear(input: Edge, weight: Edge, bias: Edge | None = None) -> Edge:
-    weight = as_edge(weight)
+    input, weight = as_edge(input), as_edge(weight)
     if weight.ndim != 2:
         raise shape_error(f"expects a weight of (out_features, in_features), got shape {weight.shape}.")
     features = int(weight.shape[1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...graph import FLOAT, INT, Constant, Edge, axis, shape_error, unsupported
+from ...graph import FLOAT, INT, Constant, Edge, as_edge, axis, shape_error, unsupported
 
 _LAYOUTS = {1: "(batch, channels, length)", 2: "(batch, channels, height, width)"}
 
@@ -24,7 +24,7 @@ def require_images(x: Edge, spatial: int, channels: int | None = None) -> None:
     """That x is a float batch with `spatial` axes after the channels. The error says what it looks like instead."""
     if spatial not in _LAYOUTS:
         raise unsupported(f"works over {spatial} spatial axes; one or two are supported.")
-    if x.ndim != spatial + 2:
+    if as_edge(x).ndim != spatial + 2:
         hint = " It looks like one image with no batch axis: add one with x[None]." if x.ndim == spatial + 1 else ""
         if hint and channels == 1 and x.shape[0] != 1:
             hint = " It looks like a batch with no channel axis: add one with x[:, None]."
