@@ -86,3 +86,41 @@ def test_an_output_shape_that_depends_on_the_data_is_an_error():
 
     with pytest.raises(ac.ShapeError, match="Positives returned shapes"):
         ac.Session(Positives()).run([1.0, -1.0])
+
+
+def test_an_empty_output_sums_to_zero():
+    class Total(ac.Layer):
+        def forward(self, x):
+            return x.sum((0, 2, 3))
+
+    assert ac.Session(ac.Sequential(Wave(), Total())).run(normal(0, 4, 2, 2)).tolist() == [0, 0, 0, 0]
+
+
+class Squaring(ac.layers.ReLU):
+    def forward_propagation(self, x):
+        self.x = x
+        return x * x
+
+    def backward_propagation(self, grad):
+        return 2 * self.x * grad
+
+
+def test_numpy_methods_take_the_place_of_an_inherited_forward():
+    value, grads = ac.Session(Squaring()).gradients([-3.0], loss=lambda out, _: out.sum(), wrt=["x"])
+    assert (value, grads["x"].tolist()) == (9, [-6])
+
+
+def test_a_session_between_the_two_propagations_does_not_change_the_gradient():
+    model = ac.Sequential(Squaring())
+    model.forward_propagation([1.0])
+    ac.Session(model).gradients([5.0], loss=lambda out, _: out.sum(), wrt=["input"])
+    assert model.backward_propagation([1.0]).tolist() == [2]
+
+
+def test_calling_the_base_from_a_numpy_layer_is_an_error():
+    class Circular(ac.Layer):
+        def forward_propagation(self, x):
+            return super().forward_propagation(x)
+
+    with pytest.raises(ac.ModelError, match="Circular is written in NumPy"):
+        ac.Session(Circular()).run([1.0])

@@ -184,3 +184,17 @@ def test_mistakes_in_building_are_named():
         ac.Sequential(ac.layers.ReLU)
     with pytest.raises(ac.ModelError, match=r"Session\(model\).run"):
         ac.layers.ReLU()(X)
+
+
+def test_a_layer_that_does_not_call_its_base_constructor_can_be_saved(tmp_path):
+    class Bare(ac.Layer):
+        def __init__(self):
+            self.weight = ac.Parameter([3.0])
+
+    ac.save(Bare(), tmp_path / "bare.safetensors")
+    assert safetensors.torch.load_file(tmp_path / "bare.safetensors")["weight"].tolist() == [3]
+
+
+def test_freeze_takes_one_glob():
+    with pytest.raises(ac.ModelError, match="one glob"):
+        small(OURS).freeze(["0.weight"])

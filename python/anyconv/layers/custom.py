@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +25,23 @@ def _overrides(layer: Layer, method: str) -> bool:
 
 
 def is_custom(layer: Layer) -> bool:
-    return _overrides(layer, "forward_propagation") and not _overrides(layer, "forward")
+    """Whether NumPy methods take the place of `forward`: of none, or, both together, of an inherited one."""
+    if not _overrides(layer, "forward"):
+        return _overrides(layer, "forward_propagation")
+    below = takewhile(lambda ancestor: "forward" not in vars(ancestor), type(layer).__mro__)
+    return {"forward_propagation", "backward_propagation"} <= {name for ancestor in below for name in vars(ancestor)}
+
+
+def last_uses(model: Layer) -> list[tuple[Layer, object]]:
+    """For each custom layer in a model, a mark of the forward pass whose values it keeps."""
+    return [(layer, vars(layer)["_cached_use"]) for _, layer in model._walk() if "_cached_use" in vars(layer)]
+
+
+def forget_later_uses(uses: Sequence[tuple[Layer, object]]) -> None:
+    """Has each layer that has run since `last_uses` repeat its forward pass before its backward one."""
+    for layer, mark in uses:
+        if vars(layer)["_cached_use"] is not mark:
+            vars(layer)["_cached_use"] = None
 
 
 class _Use:

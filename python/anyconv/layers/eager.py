@@ -12,6 +12,7 @@ from ..compiler.autodiff import zeros_like
 from ..errors import ModelError, ShapeError
 from ..graph import FLOAT, Array, Edge, Graph, Parameter, is_trainable
 from ..graph.arrays import numbers
+from . import custom
 from .tracing import Trace, commit, input_edge, seed_arrays
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class _Memory:
 
     executor: Executor
     plans: BoundedCache[Any, Any]
-    last: tuple[Trace, list[Array]] | None = None
+    last: tuple[Trace, list[Array], list[tuple[Layer, object]]] | None = None
 
 
 def _memory(layer: Layer) -> _Memory:
@@ -39,13 +40,15 @@ def _single(arrays: Sequence[Any]) -> Any:
 
 
 def forward(layer: Layer, arguments: Sequence[Any]) -> Any:
+    if custom.is_custom(layer):
+        raise ModelError(f"{layer.layer_type} is written in NumPy, so it cannot call its base's forward_propagation.")
     arrays, specs = layer._traces.structure(layer).signature.match(arguments)
     trace, memory = layer._traces.get(layer, specs, training=True), _memory(layer)
     plan = memory.plans.get(trace, lambda: make_plan(trace.computation(), _PLACEMENT))
     arrays = [array.copy() for array in arrays] + seed_arrays(trace.tape)
     outputs, values = memory.executor.run(plan, arrays)
     commit(values, trace.tape.counters)
-    memory.last = (trace, arrays)
+    memory.last = (trace, arrays, custom.last_uses(layer))
     return _single(outputs)
 
 
@@ -53,7 +56,8 @@ def backward(layer: Layer, output_grads: Sequence[Any]) -> Any:
     memory = _memory(layer)
     if memory.last is None:
         raise ModelError(f"{layer.layer_type} needs a forward_propagation before backward_propagation.")
-    trace, arrays = memory.last
+    trace, arrays, uses = memory.last
+    custom.forget_later_uses(uses)
     grads = [numbers(grad, f"A gradient for {layer.layer_type}") for grad in output_grads]
     expected, found = [output.shape for output in trace.outputs], [grad.shape for grad in grads]
     if found != expected:

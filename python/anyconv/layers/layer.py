@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..backends import BackendType, Target
@@ -30,8 +31,10 @@ class Layer:
     _backend_type: BackendType | None = None
     _target: Target | None = None  # set by Device.register_op
 
-    def __init__(self) -> None:
-        self.metadata: dict[str, str] = {}
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        """Strings that are saved with the model."""
+        return {}
 
     def forward(self, *edges: Any, **named: Any) -> Any:
         """Computes Edges from Edges. It is traced once per shape, type and mode."""
@@ -47,7 +50,7 @@ class Layer:
             target = self._target or (outer.target if outer else None)
             origin = Origin(name, self.layer_type, Pin(str(origin), self._backend_type, target))
         with tape.within(origin):
-            result = self.forward(*edges, **named)
+            result = custom.record(self, edges) if custom.is_custom(self) else self.forward(*edges, **named)
         summary.note_call(self, result)
         return result
 
@@ -128,7 +131,8 @@ class Layer:
         self._edited()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_cached_")}
+        """Without caches, nor the revision, which another process could hand out again."""
+        return {name: value for name, value in vars(self).items() if not name.startswith(("_cached_", "_revision"))}
 
     def __repr__(self) -> str:
         lines = [f"  ({name}): {child!r}".replace("\n", "\n  ") for name, child in self._children()]
@@ -172,6 +176,8 @@ class Layer:
         return {name: state for name, state in self._states().items() if isinstance(state, Parameter)}
 
     def _set_frozen(self, pattern: str, frozen: bool) -> None:
+        if not isinstance(pattern, str):
+            raise ModelError(f"{self.layer_type} takes one glob over its parameters' names, got {pattern!r}.")
         parameters = self._parameters()
         matched = [parameter for name, parameter in parameters.items() if fnmatchcase(name, pattern)]
         if not matched:
