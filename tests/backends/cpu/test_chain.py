@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import anyconv as ac
 
-# An image of 32 x 256 x 256 floats outgrows any core's cache.
+# Two images of 32 x 256 x 256 floats take 16 MB, which is more than a step expects to keep in cache.
 FOLLOWERS = {
     "depthwise": (lambda: ac.layers.Conv2d(32, 32, 3, 2, 1, groups=32), lambda x, *p: F.conv2d(x, *p, 2, 1, groups=32)),
     "pool": (lambda: ac.layers.MaxPool2d(3, 2, 1), lambda x: F.max_pool2d(x, 3, 2, 1)),

@@ -12,15 +12,15 @@ from ..engine import Address, Step
 from ..implementation import Builder, Claim, Layout
 from ..view import CHANNELS_LAST, View
 from .kernel import Kernel, Linker
-from .machine import Machine
+from .machine import CACHED_FLOATS, Machine
 
 
 def is_worth_chaining(machine: Machine, middle: Edge, window: Window) -> bool:
-    """Whether the image would leave the threads' caches, and few of its rows would be computed by two threads."""
+    """Whether the image would go out to main memory, and few of its rows would be computed by two threads."""
     batch, channels, height, width = middle.shape
-    rows_per_thread = batch * height / machine.threads
+    cached = max(CACHED_FLOATS, machine.threads * machine.cache_bytes // 4)
     overlap = (window.kernel[0] - 1) * window.dilation[0] + 1 - window.stride[0]
-    return 4 * rows_per_thread * width * channels > machine.cache_bytes and rows_per_thread >= 8 * overlap
+    return batch * channels * height * width > cached and batch * height >= 8 * overlap * machine.threads
 
 
 def _prepare(linker: Linker, first: Kernel, second: Kernel, shape: Shape, split: int, *views: View) -> _native.Step:

@@ -13,6 +13,7 @@ import anyconv._native as _native
 from ...errors import DeviceError, ModelError
 
 MAX_THREADS = 1024
+CACHED_FLOATS = 3 << 20  # what a step can expect to keep in the last level of cache
 
 # What each value of ANYCONV_MAX_ISA allows.
 _ALLOWED = {
