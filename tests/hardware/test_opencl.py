@@ -181,7 +181,8 @@ def test_arrays_stay_on_the_device_between_runs(device, monkeypatch):
 
 
 def test_other_pyopencl_arrays_are_taken_through_the_host(device):
-    elsewhere = cl.CommandQueue(cl.Context([device.queue.device]))
+    context = cl.Context([device.queue.device])
+    elsewhere = cl.CommandQueue(context)
     unaligned = pyopencl.array.to_device(device.queue, np.append(np.float32(0), X))[1:].reshape(X.shape)
     for x in (
         pyopencl.array.to_device(elsewhere, X),

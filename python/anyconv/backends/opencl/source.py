@@ -6,7 +6,7 @@ import functools
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +15,7 @@ Defines = Mapping[str, int | str]
 
 @functools.cache
 def _read(name: str) -> str:
-    return (files("anyconv") / "cl_kernels" / name).read_text(encoding="utf-8")
+    return (Path(__file__).parents[2] / "cl_kernels" / name).read_text(encoding="utf-8")
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ class Source:
         return self.files[-1]
 
 
-def integers(*fields: int | Iterable[int]) -> bytes:
+def integers(*fields: int | tuple[int, ...] | list[int]) -> bytes:
     """Consecutive `int` or `uint` fields of a struct."""
-    values = [value for field in fields for value in (field if isinstance(field, Iterable) else (field,))]
-    return struct.pack(f"<{len(values)}I", *(value & 0xFFFFFFFF for value in values))
+    values = [value for field in fields for value in (field if isinstance(field, (tuple, list)) else (field,))]
+    return struct.pack(f"<{len(values)}I", *(int(value) & 0xFFFFFFFF for value in values))
 
 
 def floats(values: Iterable[float]) -> bytes:
