@@ -1,7 +1,6 @@
 """anyconv trains and runs convolutional networks on any CPU and any OpenCL GPU.
 
-Public are the names below, and those in the `__all__` of `layers`, `losses`, `models`, `ops` and `optim`. Every other
-module is internal.
+Public are the names below, and those in the `__all__` of the modules among them. Every other module is internal.
 """
 
 from importlib import import_module
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 from . import _native as _native  # a broken installation shows at once
 from .errors import DeviceError, Error, ModelError, ShapeError, UnsupportedError
 
-_SUBMODULES = ("layers", "losses", "models", "ops", "optim")
+_SUBMODULES = ("data", "init", "layers", "losses", "models", "ops", "optim")
 _HOMES = {
     "backends": ("BackendType",),
     "graph": ("Edge", "Parameter"),
@@ -27,7 +26,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from . import layers, losses, models, ops, optim
+    from . import data, init, layers, losses, models, ops, optim
     from .backends import BackendType
     from .graph import Edge, Parameter
     from .hardware import (
@@ -84,7 +83,9 @@ __all__ = [
     "ShapeError",
     "TinyCNNDevice",
     "UnsupportedError",
+    "data",
     "devices",
+    "init",
     "layers",
     "load",
     "losses",

@@ -18,7 +18,7 @@ from .ops.primitives.scalar import EQUAL, masked
 from .ops.primitives.views import RESHAPE
 from .training.evaluation import DEFAULT_IGNORE_INDEX, check_labels
 
-__all__ = ["L1", "MSE", "BinaryCrossEntropy", "CrossEntropy"]
+__all__ = ["L1", "MSE", "BinaryCrossEntropy", "CrossEntropy", "EpsilonInsensitiveL1", "Huber"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +69,35 @@ class L1(_Loss):
 
     def _elementwise(self, output: Edge, target: Edge) -> Edge:
         return abs(output - target)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpsilonInsensitiveL1(_Loss):
+    """The absolute error less `epsilon`, and 0 for errors below that."""
+
+    epsilon: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real(self.epsilon, "epsilon", 0, who=type(self).__name__)
+
+    def _elementwise(self, output: Edge, target: Edge) -> Edge:
+        return ops.relu(abs(output - target) - self.epsilon)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Huber(_Loss):
+    """Half the squared error up to `delta`, and from there on linear."""
+
+    delta: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real(self.delta, "delta", 0, who=type(self).__name__)
+
+    def _elementwise(self, output: Edge, target: Edge) -> Edge:
+        error = abs(output - target)
+        return ops.where(error < self.delta, 0.5 * error * error, self.delta * (error - 0.5 * self.delta))
 
 
 class BinaryCrossEntropy(_Loss):

@@ -14,8 +14,9 @@ from . import ops
 from .errors import ModelError
 from .graph import Array, Edge, Parameter
 from .training.optimizer import LearningRate, Optimizer
+from .training.schedules import CosineAnnealingLR, OneCycleLR, StepLR
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "CosineAnnealingLR", "OneCycleLR", "RMSprop", "StepLR"]
 
 
 class SGD(Optimizer):
@@ -32,10 +33,9 @@ class SGD(Optimizer):
         lr_scale: Mapping[str, float] | None = None,
         clip_norm: float | None = None,
     ) -> None:
-        super().__init__(lr, lr_scale, clip_norm)
+        super().__init__(lr, weight_decay, lr_scale, clip_norm)
         self.momentum = self._number(momentum, "momentum")
         self.dampening = self._number(dampening, "dampening", 1)
-        self.weight_decay = self._number(weight_decay, "weight_decay")
         self.nesterov = nesterov
         if nesterov and (not momentum or dampening):
             raise ModelError("SGD needs a momentum and no dampening for nesterov=True.")
@@ -45,7 +45,7 @@ class SGD(Optimizer):
 
     def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
         lr, *gain = coefficients
-        grad = grad + parameter * self.weight_decay if self.weight_decay else grad
+        grad = self._decayed(parameter, grad)
         if self.momentum:
             slot = self._slot(parameter, "momentum")
             velocity = self._keep(slot, slot * self.momentum + (grad * gain[0] if gain else grad))
@@ -69,12 +69,9 @@ class Adam(Optimizer):
         lr_scale: Mapping[str, float] | None = None,
         clip_norm: float | None = None,
     ) -> None:
-        super().__init__(lr, lr_scale, clip_norm)
-        if np.shape(betas) != (2,) or not all(0 <= beta < 1 for beta in betas):
-            raise ModelError(f"{type(self).__name__} needs two numbers from 0 to below 1 as `betas`, got {betas!r}.")
-        self.betas = (float(betas[0]), float(betas[1]))
+        super().__init__(lr, weight_decay, lr_scale, clip_norm)
+        self.betas = self._betas(betas)
         self.eps = self._number(eps, "eps")
-        self.weight_decay = self._number(weight_decay, "weight_decay")
         self.amsgrad = amsgrad
 
     def _coefficients(self, lr: Array, step: Array) -> Sequence[Array]:
@@ -83,8 +80,7 @@ class Adam(Optimizer):
 
     def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
         step_size, correction, decay = coefficients
-        if self.weight_decay and not self._decays_apart:
-            grad = grad + parameter * self.weight_decay
+        grad = grad if self._decays_apart else self._decayed(parameter, grad)
         first, second = self.betas
         old_mean, old_square = self._slot(parameter, "exp_avg"), self._slot(parameter, "exp_avg_sq")
         mean = self._keep(old_mean, old_mean + (grad - old_mean) * (1 - first))
@@ -113,3 +109,90 @@ class AdamW(Adam):
         clip_norm: float | None = None,
     ) -> None:
         super().__init__(lr, betas, eps, weight_decay, amsgrad, lr_scale=lr_scale, clip_norm=clip_norm)
+
+
+class Adamax(Optimizer):
+    """Adam, with a decaying maximum of the gradient's size in place of its root mean square."""
+
+    def __init__(
+        self,
+        lr: LearningRate = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        *,
+        lr_scale: Mapping[str, float] | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(lr, weight_decay, lr_scale, clip_norm)
+        self.betas, self.eps = self._betas(betas), self._number(eps, "eps")
+
+    def _coefficients(self, lr: Array, step: Array) -> Sequence[Array]:
+        return [lr / (1 - self.betas[0] ** step)]
+
+    def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
+        grad, (first, second) = self._decayed(parameter, grad), self.betas
+        old_mean, old_bound = self._slot(parameter, "exp_avg"), self._slot(parameter, "exp_inf")
+        mean = self._keep(old_mean, old_mean + (grad - old_mean) * (1 - first))
+        bound = self._keep(old_bound, ops.maximum(old_bound * second, abs(grad) + self.eps))
+        return parameter - coefficients[0] * mean / bound
+
+
+class Adagrad(Optimizer):
+    """Divides by the root of the sum of all squared gradients so far."""
+
+    def __init__(
+        self,
+        lr: LearningRate = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        *,
+        lr_scale: Mapping[str, float] | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(lr, weight_decay, lr_scale, clip_norm)
+        self.lr_decay, self.eps = self._number(lr_decay, "lr_decay"), self._number(eps, "eps")
+        self.initial_accumulator_value = self._number(initial_accumulator_value, "initial_accumulator_value")
+
+    def _coefficients(self, lr: Array, step: Array) -> Sequence[Array]:
+        return [lr / (1 + (step - 1) * self.lr_decay)]
+
+    def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
+        grad, old_total = self._decayed(parameter, grad), self._slot(parameter, "sum", self.initial_accumulator_value)
+        total = self._keep(old_total, old_total + grad * grad)
+        return parameter - coefficients[0] * grad / (ops.sqrt(total) + self.eps)
+
+
+class RMSprop(Optimizer):
+    """Divides by the root of a decaying mean of the squared gradients."""
+
+    def __init__(
+        self,
+        lr: LearningRate = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        lr_scale: Mapping[str, float] | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(lr, weight_decay, lr_scale, clip_norm)
+        self.alpha, self.eps = self._number(alpha, "alpha", 1), self._number(eps, "eps")
+        self.momentum, self.centered = self._number(momentum, "momentum"), centered
+
+    def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
+        grad, old_square = self._decayed(parameter, grad), self._slot(parameter, "square_avg")
+        square = self._keep(old_square, old_square * self.alpha + grad * (1 - self.alpha) * grad)
+        if self.centered:
+            old_mean = self._slot(parameter, "grad_avg")
+            mean = self._keep(old_mean, old_mean + (grad - old_mean) * (1 - self.alpha))
+            square = square - mean * mean
+        change = grad / (ops.sqrt(square) + self.eps)
+        if self.momentum:
+            velocity = self._slot(parameter, "momentum")
+            change = self._keep(velocity, velocity * self.momentum + change)
+        return parameter - change * coefficients[0]

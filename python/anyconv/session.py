@@ -154,7 +154,7 @@ class Session:
         progress: bool | None = None,
         comm: Any = None,
     ) -> History:
-        """Trains on arrays, or with no `y` on an iterable of (x, y) batches.
+        """Trains on arrays, or with no `y` on an `ac.data` set or an iterable of (x, y) batches.
 
         Returns `loss` for each epoch, and with `validation` also `val_loss` and, for class labels, `val_accuracy`.
         Each callback gets that history after every epoch, and stops the run by returning True. `checkpoint` is written

@@ -6,6 +6,7 @@ import anyconv as ac
 from torch_oracle import assert_close, check, normal, twins
 
 ACTIVATIONS = ["ReLU", "ReLU6", "LeakyReLU", "Sigmoid", "Tanh", "SiLU", "GELU", "Hardsigmoid", "Hardswish"]
+ACTIVATIONS += ["ELU", "SELU", "Mish", "Softplus", "Softsign", "PReLU"]
 
 
 def test_activations_match_pytorch_alone_and_fused(place):
@@ -42,10 +43,52 @@ def test_layers_match_pytorch_everywhere(place, build, shape):
         (lambda nn: nn.LogSoftmax(-1), (4, 65)),
         (lambda nn: nn.GELU("tanh"), (4, 65)),
         (lambda nn: nn.Flatten(0, 2), (2, 3, 4, 5)),
+        (lambda nn: nn.PReLU(3), (2, 3, 4, 5)),
+        (lambda nn: nn.PReLU(3), (2, 3)),
+        (lambda nn: nn.ELU(0.3), (4, 65)),
+        (lambda nn: nn.Softplus(2, 1), (4, 65)),
+        (lambda nn: nn.Sequential(nn.Conv2d(3, 12, 1), nn.GroupNorm(3, 12)), (2, 3, 4, 5)),
+        (lambda nn: nn.GroupNorm(2, 8, affine=False), (3, 8)),
+        (lambda nn: nn.InstanceNorm2d(3, affine=True), (2, 3, 4, 5)),
+        (lambda nn: nn.LocalResponseNorm(4, 0.5, k=2), (2, 7, 4, 5)),
+        (lambda nn: nn.PixelShuffle(2), (2, 12, 4, 5)),
+        (lambda nn: nn.Sequential(nn.ZeroPad2d(1), nn.ConstantPad2d((2, 0, -1, 1), 3.0)), (2, 3, 4, 5)),
+        (lambda nn: nn.Sequential(nn.ReflectionPad2d((1, 2, 3, 0)), nn.ReplicationPad2d(2)), (2, 3, 4, 5)),
     ],
 )
 def test_options_match_pytorch(build, shape):
     check(build, normal(*shape))
+
+
+@pytest.mark.parametrize(
+    ("layer", "function"),
+    [
+        (ac.layers.Asinh(), torch.asinh),
+        (ac.layers.ScaledTanh(), lambda x: 1.7159 * torch.tanh(x * 2 / 3)),
+        (ac.layers.ELU(), torch.nn.ELU()),
+        (ac.layers.Softplus(), torch.nn.Softplus()),
+        (ac.layers.Mish(), torch.nn.Mish()),
+    ],
+    ids=["asinh", "scaled-tanh", "elu", "softplus", "mish"],
+)
+def test_activations_keep_their_relative_accuracy_near_zero_and_far_out(layer, function):
+    sizes = np.array([1e-20, 1e-7, 1e-4, 0.1, 1, 7, 30, 1e9, 1e25], np.float32)
+    x = np.concatenate([-sizes, [0], sizes], dtype=np.float32)
+    tensor, session = torch.tensor(x, dtype=torch.float64, requires_grad=True), ac.Session(layer)
+    function(tensor).sum().backward()
+    np.testing.assert_allclose(session.run(x), function(tensor).detach(), rtol=2e-6, atol=1e-37)
+    grads = session.gradients(x, loss=lambda y, _: y.sum(), wrt=["input"])[1]
+    np.testing.assert_allclose(grads["input"], tensor.grad, atol=1e-6)
+
+
+def test_l2_norm_matches_pytorch_and_leaves_a_zero_vector_finite():
+    x = normal(3, 5)
+    x[1] = 0
+    tensor, session = torch.tensor(x, requires_grad=True), ac.Session(ac.layers.L2Norm())
+    torch.nn.functional.normalize(tensor).sum().backward()
+    assert_close(session.run(x), torch.nn.functional.normalize(tensor))
+    grads = session.gradients(x, loss=lambda y, _: y.sum(), wrt=["input"])[1]
+    np.testing.assert_allclose(grads["input"], tensor.grad, rtol=1e-4)
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])

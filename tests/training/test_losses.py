@@ -49,6 +49,12 @@ def test_cross_entropy_takes_probabilities_and_the_default_ignored_label():
     compare(ac.losses.CrossEntropy(), F.cross_entropy, LOGITS, np.where(LABELS == 2, -100, LABELS))
 
 
+def test_huber_and_the_insensitive_l1_match_pytorch():
+    target = normal(6, 5, seed=1)
+    compare(ac.losses.Huber(delta=2), torch.nn.HuberLoss(delta=2), LOGITS, target)
+    compare(ac.losses.EpsilonInsensitiveL1(epsilon=2), lambda y, t: ((y - t).abs() - 2).relu().mean(), LOGITS, target)
+
+
 def test_l1_and_binary_cross_entropy_match_pytorch():
     logits = np.array([[-200, -2, 0, 3, 200]], np.float32)
     compare(ac.losses.L1(), F.l1_loss, logits, normal(1, 5))

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.optim import lr_scheduler
 
 import anyconv as ac
 from torch_oracle import assert_close, normal, twins
@@ -47,6 +48,10 @@ def follow(optimizer, make_theirs, before_step=lambda step, ours, theirs, optimi
         ("SGD", {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
         ("Adam", {"betas": (0.8, 0.9), "weight_decay": 0.1, "amsgrad": True, "eps": 1e-3}),
         ("AdamW", {"weight_decay": 0.3}),
+        ("Adamax", {"betas": (0.8, 0.9), "weight_decay": 0.1, "eps": 1e-2}),
+        ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
+        ("RMSprop", {}),
+        ("RMSprop", {"alpha": 0.9, "weight_decay": 0.1, "momentum": 0.5, "centered": True}),
     ],
 )
 def test_optimizers_match_pytorch_on_identical_gradients(name, options):
@@ -68,6 +73,24 @@ def test_schedules_scales_and_clipping_match_pytorch():
 
     optimizer = ac.optim.SGD(lambda step: 1 / (step + 1), lr_scale={"*": 0.5, "b": 2}, clip_norm=7.4)
     follow(optimizer, lambda m: torch.optim.SGD([{"params": [m.a]}, {"params": [m.b]}]), adjust)
+
+
+@pytest.mark.parametrize(
+    ("ours", "make_theirs"),
+    [
+        (ac.optim.StepLR(0.5, 7, gamma=0.3), lambda o: lr_scheduler.StepLR(o, 7, 0.3)),
+        (ac.optim.CosineAnnealingLR(0.5, 39, eta_min=0.01), lambda o: lr_scheduler.CosineAnnealingLR(o, 39, 0.01)),
+        (ac.optim.OneCycleLR(0.5, 40, pct_start=0.26), lambda o: lr_scheduler.OneCycleLR(o, 0.5, 40, pct_start=0.26)),
+    ],
+    ids=["step", "cosine", "one-cycle"],
+)
+def test_schedules_give_pytorchs_rates(ours, make_theirs):
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.5)
+    theirs = make_theirs(optimizer)
+    for step in range(40):
+        assert ours(step) == pytest.approx(optimizer.param_groups[0]["lr"], rel=1e-9)
+        optimizer.step()
+        theirs.step()
 
 
 def test_a_parameter_that_is_unfrozen_later_starts_its_own_step_count():

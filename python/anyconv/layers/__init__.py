@@ -1,54 +1,79 @@
 """Layers with the names, arguments, initial distributions and `state_dict` keys of `torch.nn`."""
 
 from .activations import (
+    ELU,
     GELU,
+    SELU,
+    Asinh,
     Dropout,
     Hardsigmoid,
     Hardswish,
     LeakyReLU,
     LogSoftmax,
+    Mish,
+    PReLU,
     ReLU,
     ReLU6,
+    ScaledTanh,
     Sigmoid,
     SiLU,
     Softmax,
+    Softplus,
+    Softsign,
     Tanh,
 )
 from .containers import ModuleList, Sequential
 from .convolution import Conv1d, Conv2d, ConvolutionalLayer, ConvTranspose2d
 from .linear import Linear
-from .normalization import BatchNorm1d, BatchNorm2d, LayerNorm
+from .normalization import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d, L2Norm, LayerNorm, LocalResponseNorm
 from .pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool1d, MaxPool2d, MaxPoolingLayer
-from .shapes import Flatten, Identity
+from .shapes import ConstantPad2d, Flatten, Identity, PixelShuffle, ReflectionPad2d, ReplicationPad2d, ZeroPad2d
 
 __all__ = [
+    "ELU",
     "GELU",
+    "SELU",
     "AdaptiveAvgPool2d",
+    "Asinh",
     "AvgPool2d",
     "BatchNorm1d",
     "BatchNorm2d",
+    "ConstantPad2d",
     "Conv1d",
     "Conv2d",
     "ConvTranspose2d",
     "ConvolutionalLayer",
     "Dropout",
     "Flatten",
+    "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
     "Identity",
+    "InstanceNorm2d",
+    "L2Norm",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LocalResponseNorm",
     "LogSoftmax",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPoolingLayer",
+    "Mish",
     "ModuleList",
+    "PReLU",
+    "PixelShuffle",
     "ReLU",
     "ReLU6",
+    "ReflectionPad2d",
+    "ReplicationPad2d",
+    "ScaledTanh",
     "Sequential",
     "SiLU",
     "Sigmoid",
     "Softmax",
+    "Softplus",
+    "Softsign",
     "Tanh",
+    "ZeroPad2d",
 ]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from .. import ops
-from ..graph import Edge
-from ..ops.functional.arguments import real
+from ..graph import Edge, Parameter
+from ..ops.functional.arguments import integer, real
 from .layer import Layer
 
 
@@ -90,6 +90,80 @@ class GELU(_Activation):
     def __init__(self, approximate: str = "none") -> None:
         super().__init__()
         self.approximate = approximate
+
+
+class ELU(_Activation):
+    """x where it is positive, else alpha * (exp(x) - 1)"""
+
+    _function, _options = ops.elu, ("alpha",)
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__()
+        self.alpha = alpha
+
+
+class SELU(_Activation):
+    """ELU, with the alpha and the scale that keep a mean of 0 and a variance of 1"""
+
+    _function = ops.selu
+
+
+class Mish(_Activation):
+    """x * tanh(softplus(x))"""
+
+    _function = ops.mish
+
+
+class Softplus(_Activation):
+    """log(1 + exp(beta * x)) / beta, or x where beta * x is above `threshold`"""
+
+    _function, _options = ops.softplus, ("beta", "threshold")
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        super().__init__()
+        self.beta, self.threshold = beta, threshold
+
+
+class Softsign(_Activation):
+    """x / (1 + |x|)"""
+
+    _function = ops.softsign
+
+
+class Asinh(_Activation):
+    """asinh(x)"""
+
+    _function = ops.asinh
+
+
+class ScaledTanh(_Activation):
+    """alpha * tanh(beta * x). The defaults are LeCun's."""
+
+    _options = ("alpha", "beta")
+
+    def __init__(self, alpha: float = 1.7159, beta: float = 2 / 3) -> None:
+        super().__init__()
+        self.alpha, self.beta = alpha, beta
+
+    def forward(self, input: Edge) -> Edge:
+        return ops.tanh(input * self.beta) * self.alpha
+
+
+class PReLU(_Activation):
+    """LeakyReLU with a trained slope: one in all, or one for each channel"""
+
+    _options = ("num_parameters",)
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        super().__init__()
+        self.num_parameters = integer(num_parameters, "num_parameters", who=self.layer_type)
+        self.weight = Parameter([init] * self.num_parameters)
+
+    def forward(self, input: Edge) -> Edge:
+        return ops.prelu(input, self.weight)
+
+    def _example_shape(self) -> tuple[int, ...]:
+        return (2, self.num_parameters, 16, 16)
 
 
 class _AlongAxis(_Activation):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .. import ops
+from ..errors import ModelError, UnsupportedError
 from ..graph import FLOAT, Edge, Parameter, State, as_edge, current_tape, is_trainable, shape_error
 from ..ops.functional.arguments import Ints, integer, real
 from ..ops.operators.checks import require_channels, require_images
@@ -105,3 +106,71 @@ class LayerNorm(Layer):
 
     def _example_shape(self) -> tuple[int, ...]:
         return (2, *self.normalized_shape)
+
+
+class GroupNorm(Layer):
+    """Normalises each sample over each group of its channels."""
+
+    def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
+        super().__init__()
+        who = self.layer_type
+        self.num_channels = integer(num_channels, "num_channels", who=who)
+        self.num_groups = integer(num_groups, "num_groups", who=who)
+        if num_channels % num_groups:
+            raise ModelError(f"{who} cannot split {num_channels} channels into {num_groups} groups.")
+        self.eps = real(eps, "eps", 0, who=who)
+        self.weight = Parameter(np.ones(num_channels)) if affine else None
+        self.bias = Parameter(np.zeros(num_channels)) if affine else None
+
+    def forward(self, input: Edge) -> Edge:
+        require_channels(input, self.num_channels)
+        return ops.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+    def _describe(self) -> str:
+        return f"{self.num_groups}, {self.num_channels}"
+
+    def _example_shape(self) -> tuple[int, ...]:
+        return (2, self.num_channels, 16, 16)
+
+
+class InstanceNorm2d(GroupNorm):
+    """Normalises each channel of each image."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+    ) -> None:
+        self.num_features = integer(num_features, "num_features", who=self.layer_type)
+        if track_running_stats:
+            raise UnsupportedError(f"{self.layer_type} does not support track_running_stats.")
+        super().__init__(num_features, num_features, eps, affine)
+
+    def forward(self, input: Edge) -> Edge:
+        require_images(input, 2)
+        return super().forward(input)
+
+
+class LocalResponseNorm(Layer):
+    """Divides by (k + alpha * the mean square of `size` neighbouring channels) ** beta."""
+
+    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        super().__init__()
+        self.size, self.alpha, self.beta, self.k = integer(size, "size", who=self.layer_type), alpha, beta, k
+
+    def forward(self, input: Edge) -> Edge:
+        return ops.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
+
+
+class L2Norm(Layer):
+    """Scales to an L2 norm of 1 along `dim`."""
+
+    def __init__(self, dim: int = 1, eps: float = 1e-12) -> None:
+        super().__init__()
+        self.dim, self.eps = dim, real(eps, "eps", 0, who=self.layer_type)
+
+    def forward(self, input: Edge) -> Edge:
+        return ops.normalize(input, dim=self.dim, eps=self.eps)

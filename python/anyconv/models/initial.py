@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
+from functools import partial
 
-import numpy as np
-
-from ..graph import FLOAT
+from .. import init
+from ..graph import Parameter
 from ..layers import Conv2d, Linear
 from ..layers.layer import Layer
-from ..randomness import generator
 
 
 def redraw_convolutions(model: Layer) -> None:
-    """He's normal distribution, by fan-out."""
-    for _, layer in model._walk():
-        if isinstance(layer, Conv2d):
-            _redraw(layer, math.sqrt(2 / (layer.out_channels * math.prod(layer.kernel_size))))
+    _redraw(model, Conv2d, partial(init.kaiming_normal_, mode="fan_out"))
 
 
 def redraw_linears(model: Layer) -> None:
+    _redraw(model, Linear, partial(init.normal_, std=0.01))
+
+
+def _redraw(model: Layer, kind: type[Conv2d | Linear], draw: Callable[[Parameter], object]) -> None:
     for _, layer in model._walk():
-        if isinstance(layer, Linear):
-            _redraw(layer, 0.01)
-
-
-def _redraw(layer: Conv2d | Linear, deviation: float) -> None:
-    values = generator().standard_normal(layer.weight.shape, np.float32)
-    values *= deviation
-    layer.weight.data = values
-    if layer.bias is not None:
-        layer.bias.data = np.zeros(layer.bias.shape, FLOAT)
+        if isinstance(layer, kind):
+            draw(layer.weight)
+            if layer.bias is not None:
+                init.constant_(layer.bias, 0)

@@ -142,6 +142,7 @@ _NEEDS: dict[str, Callable[[Call, Network], int]] = {
     "AveragePool": _pool_needs,
     "Gelu": lambda call, network: 20,
     "MaxPool": _pool_needs,
+    "Mish": lambda call, network: 18,
     "Pad": lambda call, network: 19 if call.attrs.get("mode") == "wrap" else 18 if len(call.inputs) > 3 else USUAL,
     "Split": lambda call, network: 18 if "num_outputs" in call.attrs else USUAL,
     **dict.fromkeys(_REDUCTIONS, _reduction_needs),

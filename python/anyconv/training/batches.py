@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from ..data import Dataset
 from ..errors import ShapeError
 from ..graph import Array
 from ..graph.arrays import numbers
 from ..ops.functional.arguments import integer
+from ..randomness import fresh_seed
 from .runner import several
 
 Batch = tuple[tuple[Array, ...], tuple[Array, ...]]
@@ -21,7 +24,8 @@ class Batches(ABC):
     count: int | None  # batches in an epoch, if that is known
 
     @abstractmethod
-    def epoch(self, shuffler: np.random.Generator | None) -> Iterator[Batch]: ...
+    def epoch(self, random: np.random.Generator | None = None, *, shuffle: bool = False) -> Iterator[Batch]:
+        """Only training passes `random`."""
 
 
 def _arrays(data: Any, what: str) -> tuple[Array, ...]:
@@ -43,11 +47,35 @@ class _Arrays(Batches):
         self._samples = sample_count(self._x + self._y, what)
         self.count = -(-self._samples // batch_size)
 
-    def epoch(self, shuffler: np.random.Generator | None) -> Iterator[Batch]:
-        order = shuffler.permutation(self._samples) if shuffler else None
+    def epoch(self, random: np.random.Generator | None = None, *, shuffle: bool = False) -> Iterator[Batch]:
+        order = random.permutation(self._samples) if random and shuffle else None
         for start in range(0, self._samples, self._size):
             chosen = slice(start, start + self._size) if order is None else order[start : start + self._size]
             yield tuple(array[chosen] for array in self._x), tuple(array[chosen] for array in self._y)
+
+
+class _Samples(Batches):
+    """An `ac.data` set. Another thread prepares each batch while the step before it runs."""
+
+    def __init__(self, dataset: Dataset, batch_size: int, what: str) -> None:
+        self._dataset, self._size = dataset, batch_size
+        self.count = -(-sample_count((dataset.labels,), what) // batch_size)
+
+    def epoch(self, random: np.random.Generator | None = None, *, shuffle: bool = False) -> Iterator[Batch]:
+        samples = len(self._dataset)
+        order = random.permutation(samples) if random and shuffle else np.arange(samples)
+        own = np.random.default_rng(fresh_seed(random)) if random else None  # the two threads must not share one
+
+        def prepare(start: int) -> Batch:
+            x, y = self._dataset._batch(order[start : start + self._size].tolist(), own)
+            return (x,), (y,)
+
+        with ThreadPoolExecutor(1) as worker:
+            upcoming = worker.submit(prepare, 0)
+            for start in range(self._size, samples, self._size):
+                batch, upcoming = upcoming.result(), worker.submit(prepare, start)
+                yield batch
+            yield upcoming.result()
 
 
 class _Stream(Batches):
@@ -60,7 +88,7 @@ class _Stream(Batches):
         except TypeError:  # a DataLoader over a stream
             self.count = None
 
-    def epoch(self, shuffler: np.random.Generator | None) -> Iterator[Batch]:
+    def epoch(self, random: np.random.Generator | None = None, *, shuffle: bool = False) -> Iterator[Batch]:
         is_empty = True
         for batch in self._source:
             if not isinstance(batch, (tuple, list)) or len(batch) != 2:
@@ -85,6 +113,8 @@ def _is_list_of_arrays(part: object) -> bool:
 
 def batches(x: Any, y: Any, batch_size: int, what: str, input_names: Iterable[str]) -> Batches:
     batch_size = integer(batch_size, "batch_size", who="The session")
+    if isinstance(x, Dataset) and y is None:
+        return _Samples(x, batch_size, what)
     if isinstance(x, Mapping):
         names = list(input_names)
         if set(x) != set(names):

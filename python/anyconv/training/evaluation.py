@@ -33,7 +33,7 @@ def evaluate(runner: Runner, data: Batches, loss: Loss | None) -> dict[str, Any]
     """Each batch's loss counts in proportion to its size. Rows of the confusion matrix are the true classes."""
     total, samples = 0.0, 0
     confusion: Array | None = None
-    for x, y in data.epoch(None):
+    for x, y in data.epoch():
         count = sample_count(x + y, "a batch")
         if loss is None:
             value, outputs = 0.0, runner.executor.run(*runner.inference(x))[0]

@@ -69,7 +69,7 @@ class Fit:
         hidden = None if self.show_bar is None else not self.show_bar
         with tqdm(total=self.data.count, desc=f"epoch {number}/{self.epochs}", unit="batch", disable=hidden) as bar:
             total, samples = 0.0, 0
-            for x, y in self.data.epoch(random if self.shuffle else None):
+            for x, y in self.data.epoch(random, shuffle=self.shuffle):
                 count = sample_count(x + y, "a batch")
                 value = self.runner.step(x, y, self.loss, self.optimizer, random=random, only_if_finite=True)
                 if not math.isfinite(value):

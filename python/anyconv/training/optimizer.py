@@ -25,8 +25,11 @@ class Optimizer:
     coefficients for each parameter. So a schedule causes no replanning.
     """
 
-    def __init__(self, lr: LearningRate, lr_scale: Mapping[str, float] | None, clip_norm: float | None) -> None:
+    def __init__(
+        self, lr: LearningRate, weight_decay: float, lr_scale: Mapping[str, float] | None, clip_norm: float | None
+    ) -> None:
         self.lr = lr if callable(lr) else self._number(lr, "lr")
+        self.weight_decay = self._number(weight_decay, "weight_decay")
         if lr_scale and not (isinstance(lr_scale, Mapping) and all(isinstance(glob, str) for glob in lr_scale)):
             raise ModelError(f"{type(self).__name__} needs {{glob: factor}} as `lr_scale`, got {lr_scale!r}.")
         self.lr_scale = {glob: self._number(factor, "lr_scale") for glob, factor in (lr_scale or {}).items()}
@@ -43,6 +46,9 @@ class Optimizer:
         """The parameter's new value. It keeps state through `_slot` and `_keep`."""
         raise NotImplementedError
 
+    def _decayed(self, parameter: Parameter, grad: Edge) -> Edge:
+        return grad + parameter * self.weight_decay if self.weight_decay else grad
+
     def _slot(self, parameter: Parameter, name: str, initial: float = 0) -> State:
         slots = self._slots.setdefault(parameter, {})
         if name not in slots:
@@ -56,6 +62,11 @@ class Optimizer:
 
     def _number(self, value: object, name: str, most: float = math.inf) -> float:
         return real(value, name, 0, most, type(self).__name__)
+
+    def _betas(self, betas: tuple[float, float]) -> tuple[float, float]:
+        if np.shape(betas) != (2,) or not all(self._number(beta, "betas") < 1 for beta in betas):
+            raise ModelError(f"{type(self).__name__} needs two numbers from 0 to below 1 as `betas`, got {betas!r}.")
+        return float(betas[0]), float(betas[1])
 
     def _settings(self) -> Hashable:
         """All that a plan has built in, so that changing an attribute takes effect."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from ...graph import Edge, as_edge, current_tape, unsupported
-from ..operators.checks import require_float
+from ..operators.checks import require_channels, require_float
 from ..primitives.random import uniform
 from .arguments import call, real
+from .tensors import where
 
 
 def relu(input: Edge, inplace: bool = False) -> Edge:
@@ -44,6 +45,40 @@ def hardsigmoid(input: Edge, inplace: bool = False) -> Edge:
 
 def hardswish(input: Edge, inplace: bool = False) -> Edge:
     return call("HardSwish", input)
+
+
+def prelu(input: Edge, weight: Edge) -> Edge:
+    """`weight` is one slope, or one for each channel."""
+    weight = as_edge(weight)
+    if math.prod(weight.shape) > 1:
+        require_channels(input, math.prod(weight.shape))
+    return call("PRelu", input, weight.reshape([-1] + [1] * (input.ndim - 2)))
+
+
+def elu(input: Edge, alpha: float = 1.0, inplace: bool = False) -> Edge:
+    return call("Elu", input, alpha=float(alpha))
+
+
+def selu(input: Edge, inplace: bool = False) -> Edge:
+    return call("Selu", input)
+
+
+def mish(input: Edge, inplace: bool = False) -> Edge:
+    return call("Mish", input)
+
+
+def softplus(input: Edge, beta: float = 1.0, threshold: float = 20.0) -> Edge:
+    scaled = input if beta == 1 else input * beta
+    smooth = call("Softplus", scaled) if beta == 1 else call("Softplus", scaled) / beta
+    return smooth if threshold >= 20 else where(scaled > threshold, input, smooth)  # past 20 they are one float32
+
+
+def softsign(input: Edge) -> Edge:
+    return call("Softsign", input)
+
+
+def asinh(input: Edge) -> Edge:
+    return call("Asinh", input)
 
 
 def _class_axis(input: Edge, dim: int | None) -> int:

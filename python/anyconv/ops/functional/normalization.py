@@ -6,12 +6,22 @@ import math
 
 import numpy as np
 
-from ...graph import FLOAT, Edge, State, as_edge, current_tape, shape_error
+from ...graph import FLOAT, Edge, State, as_edge, current_tape, shape_error, unsupported
 from ..operators.normalization import per_channel
 from ..primitives.normalization import NORMALIZE
 from ..primitives.views import reshape
-from .arguments import Ints, call
-from .tensors import sqrt
+from .arguments import Ints, call, integer
+from .tensors import maximum, pad, sqrt
+
+
+def _standardized(
+    x: Edge, axes: tuple[int, ...], eps: float, weight: Edge | None, bias: Edge | None, shape: tuple[int, ...]
+) -> Edge:
+    """Spelled out, so that any runtime can read an export. The compiler recognises it, weight and bias included."""
+    centred = x - x.mean(axes, keepdim=True)
+    y = centred / sqrt((centred * centred).mean(axes, keepdim=True) + eps)
+    y = y if weight is None else y * as_edge(weight).reshape(shape)
+    return y if bias is None else y + as_edge(bias).reshape(shape)
 
 
 def batch_norm(
@@ -38,9 +48,7 @@ def batch_norm(
 
     tape, axes = current_tape(), (0, *range(2, input.ndim))
     if tape.recorder is not None:  # an exported file has only operators
-        centred, shape = input - input.mean(axes, keepdim=True), (-1,) + (1,) * (input.ndim - 2)
-        deviation = sqrt((centred * centred).mean(axes, keepdim=True) + eps)
-        return centred / deviation * scale.reshape(shape) + shift.reshape(shape)
+        return _standardized(input, axes, eps, scale, shift, (-1,) + (1,) * (input.ndim - 2))
     with tape.within(tape.origin, "batch_norm"):
         scale, shift, *_ = per_channel(input, scale, shift, *given)
         count = math.prod(input.shape[axis] for axis in axes)
@@ -62,3 +70,30 @@ def layer_norm(
         raise shape_error(f"expects a shape that ends in {shape}, got {input.shape}.")
     scale = np.ones(shape, FLOAT) if weight is None else weight
     return call("LayerNormalization", input, scale, bias, axis=-len(shape), epsilon=float(eps))
+
+
+def group_norm(
+    input: Edge, num_groups: int, weight: Edge | None = None, bias: Edge | None = None, eps: float = 1e-5
+) -> Edge:
+    if input.ndim < 2 or int(input.shape[1]) % integer(num_groups, "num_groups"):
+        raise shape_error(f"cannot split the channels of shape {input.shape} into {num_groups} groups.")
+    grouped = input.reshape(input.shape[0], num_groups, input.shape[1] // num_groups, *input.shape[2:])
+    per_channel_shape = (num_groups, -1) + (1,) * (input.ndim - 2)
+    return _standardized(grouped, tuple(range(2, grouped.ndim)), eps, weight, bias, per_channel_shape).reshape(
+        input.shape
+    )
+
+
+def local_response_norm(input: Edge, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Edge:
+    if input.ndim < 3:
+        raise shape_error(f"expects a shape of (batch, channels, ...) with a spatial axis, got {input.shape}.")
+    squares = pad(input * input, [0, 0] * (input.ndim - 2) + [integer(size, "size") // 2, (size - 1) // 2])
+    first, *others = (squares[:, start : start + input.shape[1]] for start in range(size))
+    return input / (sum(others, first) * (alpha / size) + k) ** beta
+
+
+def normalize(input: Edge, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Edge:
+    """Scales to an L2 norm of 1 along `dim`."""
+    if p != 2:
+        raise unsupported(f"normalises with p={p}; only the L2 norm is supported.")
+    return input / sqrt(maximum((input * input).sum(dim, keepdim=True), eps * eps))

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...graph import BOOL, FLOAT, INT, Array, Edge, as_edge, promote, shape_error, unsupported
-from .arguments import call, choice
+from ..operators.checks import require_images
+from .arguments import call, choice, integer
 
 Operand = Edge | float | Array
 
@@ -77,3 +78,14 @@ def pad(input: Edge, pad: Sequence[int], mode: str = "constant", value: float | 
     amounts = [*untouched, *pad[-2::-2], *untouched, *pad[::-2]]
     fill = as_edge(value, input.dtype) if value else None
     return call("Pad", input, amounts, fill, mode=PAD_MODES[choice(mode, "mode", list(PAD_MODES))])
+
+
+def pixel_shuffle(input: Edge, upscale_factor: int) -> Edge:
+    """(batch, channels * r * r, height, width) to (batch, channels, height * r, width * r)."""
+    require_images(input, 2)
+    factor, (batch, channels, height, width) = integer(upscale_factor, "upscale_factor"), input.shape
+    if int(channels) % (factor * factor):
+        raise shape_error(f"needs a multiple of {factor * factor} channels, got shape {input.shape}.")
+    kept = channels // (factor * factor)
+    blocks = input.reshape(batch, kept, factor, factor, height, width).permute(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(batch, kept, height * factor, width * factor)

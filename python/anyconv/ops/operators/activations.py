@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ...graph import FLOAT, Edge, axis, operator, shape_error
-from ..primitives.activations import CLIP, GELU
+from ..primitives.activations import ASINH, CLIP, ELU, GELU, MISH, SOFTPLUS
 from ..primitives.normalization import LOG_SOFTMAX, SOFTMAX
 from ..primitives.scalar import MAXIMUM, MINIMUM, TANH, WHERE, broadcast_shape, single_value
 from .checks import require_float, require_same_type
@@ -68,6 +68,42 @@ def gelu(x: Edge, *, approximate: str = "none") -> Edge:
     if approximate != "none":
         raise shape_error(f'takes "none" or "tanh" as `approximate`, got {approximate!r}.')
     return GELU(x)
+
+
+@operator("Elu")
+def elu(x: Edge, *, alpha: float = 1.0) -> Edge:
+    require_float(x)
+    return ELU(x, alpha=alpha)
+
+
+@operator("Selu")
+def selu(x: Edge, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Edge:
+    require_float(x)
+    return ELU(x, alpha=alpha) * gamma
+
+
+@operator("Softplus")
+def softplus(x: Edge) -> Edge:
+    require_float(x)
+    return SOFTPLUS(x)
+
+
+@operator("Softsign")
+def softsign(x: Edge) -> Edge:
+    require_float(x)
+    return x / (abs(x) + 1)
+
+
+@operator("Mish")
+def mish(x: Edge) -> Edge:
+    require_float(x)
+    return MISH(x)
+
+
+@operator("Asinh")
+def asinh(x: Edge) -> Edge:
+    require_float(x)
+    return ASINH(x)
 
 
 def _one_axis(x: Edge, index: int) -> tuple[int]:

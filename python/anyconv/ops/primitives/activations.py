@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ...graph import Edge
-from .scalar import ERF, EXP, MAXIMUM, MINIMUM, SIGMOID, WHERE, function, number
+from .scalar import EQUAL, ERF, EXP, LOG, MAXIMUM, MINIMUM, SIGMOID, SQRT, TANH, WHERE, function, number
 
 
 def _clip(x: Edge, *, low: float, high: float) -> Edge:
@@ -32,6 +32,41 @@ def _gelu_derivative(grad: Edge, y: Edge, x: Edge) -> Edge:
     return grad * (_normal_cdf(x) + x * EXP(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
 
 
+def _log1p(x: Edge) -> Edge:
+    """log(1 + x) for x ≥ 0. The quotient undoes the rounding of 1 + x."""
+    rounded = x + 1
+    return WHERE(EQUAL(rounded, number(1)), x, LOG(rounded) * (x / (rounded - 1)))
+
+
+def _elu(x: Edge, *, alpha: float) -> Edge:
+    half = TANH(x * 0.5)  # exp(x) - 1 is 2t / (1 - t), which does not cancel near 0
+    return WHERE(x > 0, x, half * (2 * alpha) / (1 - half))
+
+
+def _elu_derivative(grad: Edge, y: Edge, x: Edge, *, alpha: float) -> Edge:
+    return WHERE(x > 0, grad, grad * EXP(x) * alpha)
+
+
+def _softplus(x: Edge) -> Edge:
+    return MAXIMUM(x, number(0)) + _log1p(EXP(-abs(x)))
+
+
+def _mish_derivative(grad: Edge, y: Edge, x: Edge) -> Edge:
+    gate = TANH(_softplus(x))
+    return grad * (gate + x * SIGMOID(x) * (1 - gate * gate))
+
+
+def _asinh(x: Edge) -> Edge:
+    size = abs(x)
+    square = size * size
+    value = WHERE(size > 1e8, LOG(size) + math.log(2), _log1p(size + square / (SQRT(square + 1) + 1)))
+    return WHERE(x < 0, -value, value)
+
+
 CLIP = function("clip", derivative=_clip_derivative, expand=_clip)  # ReLU and ReLU6 too
 SILU = function("silu", derivative=_silu_derivative, expand=lambda x: x * SIGMOID(x))
 GELU = function("gelu", derivative=_gelu_derivative, expand=lambda x: x * _normal_cdf(x))
+ELU = function("elu", derivative=_elu_derivative, expand=_elu)
+SOFTPLUS = function("softplus", derivative=lambda grad, y, x: grad * SIGMOID(x), expand=_softplus)
+MISH = function("mish", derivative=_mish_derivative, expand=lambda x: x * TANH(_softplus(x)))
+ASINH = function("asinh", derivative=lambda grad, y, x: grad / SQRT(x * x + 1), expand=_asinh)

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import anyconv as ac
+
+GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
+COLOUR = np.stack([GREY, GREY[::-1], 255 - GREY], -1)
+
+
+def save(folder, name, picture, **options):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    picture.save(path, **options)
+
+
+def pixels(dataset):
+    return (dataset[0][0] * 255).round().transpose(1, 2, 0)
+
+
+def turned():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a viewer turns it a quarter clockwise
+    return {"exif": exif}
+
+
+@pytest.mark.parametrize(
+    ("name", "picture", "options", "expected"),
+    [
+        ("un été.PNG", Image.fromarray(COLOUR), {}, COLOUR),
+        ("turned.png", Image.fromarray(np.rot90(COLOUR)), turned(), COLOUR),
+        ("grey.bmp", Image.fromarray(GREY), {}, np.dstack([GREY] * 3)),
+        ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257), {}, np.dstack([GREY] * 3)),
+        ("palette.gif", Image.fromarray(COLOUR).quantize(24), {}, COLOUR),
+        ("cmyk.tif", Image.fromarray(COLOUR).convert("CMYK"), {}, COLOUR),
+        (
+            "alpha.png",
+            Image.fromarray(np.dstack([COLOUR, np.where(GREY > 100, 255, 0).astype(np.uint8)])),
+            {},
+            np.where(GREY[..., None] > 100, COLOUR, 255),
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path, name, picture, options, expected):
+    save(tmp_path, f"cat/{name}", picture, **options)
+    np.testing.assert_array_equal(pixels(ac.data.ImageFolder(tmp_path)), expected)
+
+
+def test_classes_are_the_sorted_folders_and_stray_files_are_passed_over(tmp_path):
+    for name in ("dog/a.jpg", "cat/b.png", "cat/kittens/c.png", ".thumbnails/d.png", "__MACOSX/cat/e.png"):
+        save(tmp_path, name, Image.fromarray(COLOUR))
+    for name in ("cat/.DS_Store", "cat/._b.png", "dog/Thumbs.db", "notes.txt"):
+        (tmp_path / name).write_bytes(b"stray")
+    dataset = ac.data.ImageFolder(tmp_path)
+    assert (dataset.classes, dataset.labels.tolist()) == (["cat", "dog"], [0, 0, 1])
+
+
+def test_resizing_cropping_and_normalising_match_pytorch(tmp_path):
+    photo = np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8)
+    save(tmp_path, "cat/a.png", Image.fromarray(photo))
+    mean, std = np.array([0.1, 0.2, 0.3]), np.array([0.5, 1, 2])
+    found = ac.data.ImageFolder(tmp_path, resize=20, crop=16, mean=mean, std=std)[0][0]
+    tensor = torch.tensor(photo / 255).permute(2, 0, 1)[None]
+    small = torch.nn.functional.interpolate(tensor, (20, 30), mode="bilinear", antialias=True)[0, :, 2:18, 7:23].numpy()
+    # Pillow rounds to bytes after each of its two passes.
+    np.testing.assert_allclose(found * std[:, None, None] + mean[:, None, None], small, atol=1 / 255)
+
+
+def test_mistakes_name_the_file_or_folder(tmp_path):
+    session = ac.Session(ac.Sequential(ac.layers.AdaptiveAvgPool2d(1), ac.layers.Flatten()))
+    with pytest.raises(ac.ModelError, match="has no folders"):
+        ac.data.ImageFolder(tmp_path)
+    save(tmp_path, "cat/a.png", Image.fromarray(COLOUR))
+    (tmp_path / "dog").mkdir()
+    with pytest.raises(ac.ModelError, match='dog" has no pictures'):
+        ac.data.ImageFolder(tmp_path)
+    save(tmp_path, "dog/small.png", Image.fromarray(COLOUR[:2]))
+    with pytest.raises(ac.ShapeError, match=r'small\.png" is 2x6, but another in its batch is 4x6'):
+        session.evaluate(ac.data.ImageFolder(tmp_path))
+    with pytest.raises(ac.ShapeError, match=r'small\.png" is 2x6, too small for a crop'):
+        session.evaluate(ac.data.ImageFolder(tmp_path, crop=3))
+    (tmp_path / "dog" / "broken.jpg").write_bytes(b"\xff\xd8\xff")
+    with pytest.raises(ac.ModelError, match=r"Cannot read the picture.*broken\.jpg"):
+        session.evaluate(ac.data.ImageFolder(tmp_path, resize=(2, 2)))
