@@ -7,7 +7,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 FORMATTED = $(shell find csrc tests/native python -name '*.cpp' -o -name '*.h' -o -name '*.cl')
 
-.PHONY: demo test lint format test-native bench bench-overheads bench-gpu clean
+.PHONY: demo test lint format test-native bench bench-overheads bench-train bench-gpu clean
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-demo
@@ -39,6 +39,9 @@ bench: $(VENV)/.extra-bench
 
 bench-overheads: $(VENV)/.extra-bench
 	$(BIN)/python benchmarks/overheads.py $(ARGS)
+
+bench-train: $(VENV)/.extra-bench
+	$(BIN)/python benchmarks/training.py $(ARGS)
 
 bench-gpu: $(VENV)/.extra-bench
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

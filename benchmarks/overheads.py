@@ -7,21 +7,19 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import multiprocessing
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from engines import ENGINES, Array
+from turns import new_process, peak_megabytes
 
 BOTH = ("anyconv", "onnxruntime")
 LIBRARIES = {"anyconv": ("anyconv.session", "anyconv.onnx.reader", "platformdirs"), "onnxruntime": ("onnxruntime",)}
@@ -37,13 +35,6 @@ def _seconds(work: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - start
 
 
-def _peak_megabytes() -> float:
-    status = Path("/proc/self/status")
-    if status.exists():  # Linux hands ru_maxrss down from the parent
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1e3
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-
-
 def _write_models(large: Path, tiny: Path) -> None:
     import anyconv as ac
 
@@ -55,7 +46,7 @@ def _start(engine: str, path: Path, threads: int) -> tuple[float, float]:
     for library in LIBRARIES[engine]:
         importlib.import_module(library)
     x = _image(224)
-    return 1e3 * _seconds(lambda: ENGINES[engine](path, threads)(x)), _peak_megabytes()
+    return 1e3 * _seconds(lambda: ENGINES[engine](path, threads)(x)), peak_megabytes()
 
 
 def _call(engine: str, path: Path, threads: int) -> tuple[float]:
@@ -88,7 +79,7 @@ def _import(statement: str) -> tuple[float]:
 
 
 def _in_new_process(work: Callable[..., Any], *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with new_process() as process:
         return process.submit(work, *arguments).result()
 
 
