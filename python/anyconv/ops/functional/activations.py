@@ -49,14 +49,14 @@ def hardswish(input: Edge, inplace: bool = False) -> Edge:
 
 def prelu(input: Edge, weight: Edge) -> Edge:
     """`weight` is one slope, or one for each channel."""
-    weight = as_edge(weight)
+    input, weight = as_edge(input), as_edge(weight)
     if math.prod(weight.shape) > 1:
         require_channels(input, math.prod(weight.shape))
     return call("PRelu", input, weight.reshape([-1] + [1] * (input.ndim - 2)))
 
 
 def elu(input: Edge, alpha: float = 1.0, inplace: bool = False) -> Edge:
-    return call("Elu", input, alpha=float(alpha))
+    return call("Elu", input, alpha=real(alpha, "alpha", -math.inf))
 
 
 def selu(input: Edge, inplace: bool = False) -> Edge:
