@@ -13,7 +13,7 @@ FORMATTED = $(shell find csrc tests/native python -name '*.cpp' -o -name '*.h' -
 demo: $(VENV)/.extra-demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.extra-test
+test: $(VENV)/.extra-test $(VENV)/.opencl
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 # The kernels without Python: under AddressSanitizer, for Arm, and on an x86 without AVX. See tests/native/run.sh.
@@ -43,7 +43,8 @@ bench-overheads: $(VENV)/.extra-bench
 bench-train: $(VENV)/.extra-bench
 	$(BIN)/python benchmarks/training.py $(ARGS)
 
-bench-gpu: $(VENV)/.extra-bench
+bench-gpu: $(VENV)/.built
+	$(BIN)/python -m pip install --quiet torch torchvision
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 clean:
@@ -61,6 +62,13 @@ INSTALL = $(BIN)/python -m pip install --quiet --no-build-isolation --config-set
 
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE_SOURCES)
 	$(INSTALL) .
+	touch $@
+
+# A machine with no OpenCL driver gets PoCL, where PyPI has a wheel of it.
+$(VENV)/.opencl: | $(VENV)/.built
+	$(BIN)/python -c "import anyconv, sys; sys.exit(len(anyconv.devices()) < 2)" \
+	  || $(BIN)/python -m pip install --quiet --only-binary :all: pocl-binary-distribution \
+	  || echo "There is no OpenCL driver, so the OpenCL tests will be skipped. See docs/devices.md."
 	touch $@
 
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.built

@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from .errors import ModelError
-from .graph import FLOAT, Parameter
+from .graph import Parameter, assign
+from .layers import initial
 from .ops.functional.arguments import choice, real
-from .randomness import generator
 
 __all__ = [
     "constant_",
@@ -32,12 +32,12 @@ def constant_(parameter: Parameter, val: float) -> Parameter:
 
 
 def normal_(parameter: Parameter, mean: float = 0.0, std: float = 1.0) -> Parameter:
-    parameter.data = generator().standard_normal(_shape(parameter), np.float32) * real(std, "std", 0, who=_WHO) + mean
+    assign({parameter: initial.normal(_shape(parameter), _number(mean, "mean"), _number(std, "std", 0))})
     return parameter
 
 
 def uniform_(parameter: Parameter, a: float = 0.0, b: float = 1.0) -> Parameter:
-    parameter.data = generator().random(_shape(parameter), FLOAT) * (real(b, "b", a, who=_WHO) - a) + a
+    assign({parameter: initial.uniform(_shape(parameter), _number(a, "a"), _number(b, "b", a))})
     return parameter
 
 
@@ -70,6 +70,10 @@ def lecun_normal_(parameter: Parameter) -> Parameter:
 
 def lecun_uniform_(parameter: Parameter) -> Parameter:
     return kaiming_uniform_(parameter, nonlinearity="linear")
+
+
+def _number(value: object, name: str, least: float = -math.inf) -> float:
+    return real(value, name, least, who=_WHO)
 
 
 def _shape(parameter: object) -> tuple[int, ...]:

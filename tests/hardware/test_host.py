@@ -3,12 +3,12 @@ import pytest
 import anyconv as ac
 from torch_oracle import assert_close, normal
 
-X = normal(1, 32, 24, 24)
+X = normal(1, 64, 58, 58)  # large enough for Winograd to win on any processor
 
 
 def model():
     layers = ac.layers
-    return ac.Sequential(layers.Conv2d(32, 32, 3), layers.ReLU(), layers.Conv2d(32, 32, 5, 2), layers.MaxPool2d(2))
+    return ac.Sequential(layers.Conv2d(64, 64, 3), layers.ReLU(), layers.Conv2d(64, 32, 5, 2), layers.MaxPool2d(2))
 
 
 def backends(session):
@@ -65,7 +65,7 @@ def test_availability_is_true_or_false_with_a_reason():
     assert device.check_availability(layers[0], X.shape)
     assert device.check_availability(layers[:2])
     assert "stride" in device.check_availability(layers[2], X.shape).reason
-    assert "32 input channels" in device.check_availability(layers[0], (1, 3, 8, 8)).reason
+    assert "64 input channels" in device.check_availability(layers[0], (1, 3, 8, 8)).reason
     assert not device.check_availability(layers[3])
     with pytest.raises(ac.UnsupportedError, match=r'Conv2d "2".*stride'):
         device.register_op(layers)

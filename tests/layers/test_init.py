@@ -33,6 +33,18 @@ def test_initialisers_draw_from_pytorchs_distributions(name, options):
     np.testing.assert_allclose(np.quantile(found, levels), np.quantile(expected, levels), atol=0.05 * expected.std())
 
 
+def test_a_seed_gives_the_same_weights_whichever_are_read_first():
+    def weights(order):
+        ac.seed(3)
+        layers = [ac.layers.Linear(4, 4), ac.layers.Linear(4, 4)]
+        ac.seed(order[0])
+        return {index: layers[index].weight.data.tolist() for index in order}
+
+    first = weights([0, 1])
+    assert first == weights([1, 0])
+    assert first[0] != first[1]
+
+
 def test_an_initialiser_says_what_it_needs():
     with pytest.raises(ac.ModelError, match="takes a Parameter"):
         ac.init.normal_(ac.layers.Linear(2, 2))

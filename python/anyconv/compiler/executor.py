@@ -56,7 +56,7 @@ class Executor:
         for update in plan.updates:
             state, (storage, offset, lease) = update.state, stores[update.store]
             block = Block(storage, offset + update.offset, lease)
-            values[state] = Value(state.shape, state.dtype, plan.stores[update.store][0], block)
+            values[state] = Value.in_block(state.shape, state.dtype, plan.stores[update.store][0], block)
         return outputs, values
 
     def profile(self, plan: Plan, arrays: Sequence[Array], seconds: float = 0.2) -> Profile:

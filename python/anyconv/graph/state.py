@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from itertools import repeat
 from operator import attrgetter
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from ..errors import ShapeError
 from .arrays import FLOAT, Array, edge_type, numbers
 from .edge import Edge
 from .storage import Value
+
+StateT = TypeVar("StateT", bound="State")
 
 _LOCK = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -58,10 +61,10 @@ class Parameter(State):
         self._frozen = False
 
 
-def adopt(kind: type[State], array: Array) -> State:
-    """A State that takes over a clean array which nobody else will write. Not copying saves a fifth of a load."""
-    state = kind(np.zeros((), array.dtype))
-    state.shape, state._value = array.shape, Value.of(array)
+def adopt(kind: type[StateT], value: Value) -> StateT:
+    """A State that starts with `value` itself, where the constructor would copy an array."""
+    state = kind(np.zeros((), value.dtype))
+    state.shape, state._value = value.shape, value
     return state
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -111,32 +110,31 @@ class Value:
     demand and kept.
     """
 
-    __slots__ = ("_array", "_blocks", "dtype", "shape", "version")
+    __slots__ = ("_array", "_blocks", "_fetch", "dtype", "shape", "version")
 
-    def __init__(self, shape: tuple[int, ...], dtype: DType, space: Space, block: Block) -> None:
-        self.shape, self.dtype = shape, dtype
+    def __init__(self, shape: tuple[int, ...], dtype: DType, fetch: Callable[[], Array]) -> None:
+        """`fetch` gives the contents as a clean array. It is called only if they are needed on the host."""
+        self.shape, self.dtype, self._fetch = shape, dtype, fetch
         self.version = next(_VERSIONS)
-        self._blocks = {space: block}
+        self._blocks: dict[Space, Block] = {}
         self._array: Array | None = None
+
+    @classmethod
+    def in_block(cls, shape: tuple[int, ...], dtype: DType, space: Space, block: Block) -> Value:
+        value = cls(shape, dtype, lambda: space.download(block, shape, dtype))
+        value._blocks[space] = block
+        return value
 
     @classmethod
     def of(cls, array: Array) -> Value:
         """Takes over a clean array that nobody else will write."""
-        array.flags.writeable = False
-        value = cls(array.shape, array.dtype, HOST, Block(array))
-        value._array = array
-        return value
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return cls(array.shape, array.dtype, lambda: array)
 
     @property
     def array(self) -> Array:
         """The contents on the host, read-only."""
         if self._array is None:
-            space, block = next(iter(self._blocks.items()))
-            array = space.download(block, self.shape, self.dtype)
+            array = self._fetch()
             array.flags.writeable = False
             self._array = array
         return self._array

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..graph import FLOAT, Constant, Edge, Origin, Parameter, Shape, State, Tape
+from ..graph import FLOAT, Constant, Edge, Origin, Parameter, Shape, State, Tape, Value
 from ..graph.arrays import clean
 from ..graph.state import adopt
 from .network import Call, Network
@@ -53,7 +53,7 @@ def with_parameters(network: Network) -> Network:
         for name in names & views.keys()
     }
     stored = {
-        name: adopt(kinds[name], clean(edge.array, FLOAT))
+        name: adopt(kinds[name], Value.of(clean(edge.array, FLOAT)))
         if name in kinds and isinstance(edge, Constant) and edge.dtype == FLOAT
         else edge
         for name, edge in network.stored.items()
