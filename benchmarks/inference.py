@@ -1,20 +1,12 @@
-"""Times inference beside other engines, and checks that they agree.
-
-Each engine lives in its own process. They take turns in short rounds, so that a drift in the machine's speed reaches
-all alike, and pause in between, so that one's spinning threads are asleep before the next one starts.
-"""
+"""Times inference beside other engines, and checks that they agree."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import multiprocessing
-import statistics
 import sys
-import time
-from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,49 +14,20 @@ import numpy as np
 
 from engines import ENGINES, PEERS, SAMPLE_BY_SAMPLE, Array, Run
 from limits import measure_limits
+from turns import Work, take_turns
 
 TOLERANCE = 1e-4  # of the largest output
-ROUND_SECONDS = 0.2
-PAUSE_SECONDS = 0.1
 FILES = Path(__file__).parents[1] / "build" / "networks"
 
-_loaded: list[tuple[Run, Array]] = []  # in an engine's process
 
-
-def _load(engine: str, path: Path, threads: int, x: Array) -> Array:
-    run = ENGINES[engine](path, threads)
-    _loaded.append((run, x))
-    return run(x)
-
-
-def _time_round() -> list[float]:
-    """The first run wakes the threads and refills the caches, and does not count."""
-    ((run, x),) = _loaded
-    run(x)
-    seconds: list[float] = []
-    while len(seconds) < 2 or sum(seconds) < ROUND_SECONDS:
-        start = time.perf_counter()
-        run(x)
-        seconds.append(time.perf_counter() - start)
-    return seconds
+def _prepare(load: Callable[[Path, int], Run], path: Path, threads: int, x: Array) -> Work:
+    return partial(load(path, threads), x)
 
 
 def measure(paths: Mapping[str, Path], x: Array, threads: int, rounds: int) -> dict[str, tuple[float, Array]]:
     """Each engine's median time on its file, and its output."""
-    engines = list(paths)
-    spawn = multiprocessing.get_context("spawn")
-    with ExitStack() as stack:
-        processes = {engine: stack.enter_context(ProcessPoolExecutor(1, spawn)) for engine in engines}
-        outputs = {
-            engine: process.submit(_load, engine, paths[engine], threads, x).result()
-            for engine, process in processes.items()
-        }
-        seconds: dict[str, list[float]] = {engine: [] for engine in engines}
-        for _ in range(rounds):
-            for engine, process in processes.items():
-                time.sleep(PAUSE_SECONDS)
-                seconds[engine] += process.submit(_time_round).result()
-    return {engine: (statistics.median(seconds[engine]), outputs[engine]) for engine in engines}
+    contenders = {engine: partial(_prepare, ENGINES[engine], path, threads, x) for engine, path in paths.items()}
+    return {engine: (found.seconds, found.result) for engine, found in take_turns(contenders, rounds).items()}
 
 
 def network_file(name: str, batch: int) -> Path:

@@ -34,41 +34,44 @@ class WeightGrad final : public BlockedProduct {
     const float* x = context.data(x_.address) + block.sample * weights_.channels + block.bundles.begin;
     const Axis& columns = window_.columns;
     const Index channels = block.bundles.size();
-    const bool joinable = channels == x_.pixel_stride && columns.dilation == 1;
+    // Where a kernel row's pixels are contiguous, they are copied as one piece.
+    const Index joined = channels == x_.pixel_stride && columns.dilation == 1 ? columns.kernel : 1;
     y_.for_each_run(pixels, [&](const Pixel& first, Index done, Index count) {
-      for (Index i = 0; i < window_.rows.kernel; ++i) {
-        const Index row = window_.rows.source(first.row, i);
-        const Index width = row >= 0 && row < x_.height ? x_.width : 0;
-
-        // Unfolds `taps` neighbours from tap j on, for those `outputs` where they all lie inside, and returns these.
-        const auto copy_inside = [&](Index j, Index taps, Range outputs) {
-          Range inside = columns.outputs_within(j, outputs.end, {0, width - taps + 1});
-          inside = {std::max(inside.begin, outputs.begin), std::max(inside.end, outputs.begin)};
-          if (inside.size() == 0) return inside;
-          float* out = to.data + (done + inside.begin - first.column) * to.stride + (i * columns.kernel + j) * channels;
-          kernels_.elementwise.copy_block(x + x_.offset({first.sample, row, columns.source(inside.begin, j)}),
-                                          columns.stride * x_.pixel_stride, 1, out, to.stride, inside.size(),
-                                          taps * channels);
-          return inside;
-        };
-        const auto unfold_each_tap = [&](Range outputs) {
-          for (Index j = 0; j < columns.kernel && outputs.size() > 0; ++j) {
-            const Range inside = copy_inside(j, 1, outputs);
-            for (const Range& outside : {Range{outputs.begin, inside.begin}, Range{inside.end, outputs.end}}) {
-              for (Index p = outside.begin; p < outside.end; ++p) {
-                std::fill_n(to.data + (done + p - first.column) * to.stride + (i * columns.kernel + j) * channels,
-                            channels, 0.0f);
-              }
-            }
-          }
-        };
-
-        const Range outputs{first.column, first.column + count};
-        const Range joined = joinable ? copy_inside(0, columns.kernel, outputs) : Range{outputs.end, outputs.end};
-        unfold_each_tap({outputs.begin, joined.begin});
-        unfold_each_tap({joined.end, outputs.end});
+      const Range outputs{first.column, first.column + count};
+      for (Index j = 0; j < columns.kernel; j += joined) {
+        Range inside = columns.outputs_within(j, outputs.end, {0, x_.width - joined + 1});
+        inside = {std::max(inside.begin, outputs.begin), std::max(inside.end, outputs.begin)};
+        for (Index i = 0; i < window_.rows.kernel; ++i) {
+          const Matrix piece{to.data + done * to.stride + (i * columns.kernel + j) * channels, to.stride};
+          const Pixel at{first.sample, window_.rows.source(first.row, i), columns.source(first.column, j)};
+          unfold(x, at, count, {inside.begin - first.column, inside.end - first.column}, joined, channels, piece);
+        }
       }
     });
+  }
+
+  // Fills `count` rows of `to` with `taps` neighbouring pixels each, starting at `at` and moving by the stride. Those
+  // of the rows `inside` lie within the image's width.
+  void unfold(const float* x, const Pixel& at, Index count, Range inside, Index taps, Index channels, Matrix to) const {
+    const auto copy_block = kernels_.elementwise.copy_block;
+    const Index stride = window_.columns.stride, size = taps * channels;
+    const float zero = 0;
+    if (!x_.contains(at.row, 0)) return copy_block(&zero, 0, 0, to.data, to.stride, count, size);
+    const auto source = [&](Index column) { return x + x_.offset({at.sample, at.row, column}); };
+    if (inside.size() > 0) {
+      copy_block(source(at.column + inside.begin * stride), stride * x_.pixel_stride, 1,
+                 to.data + inside.begin * to.stride, to.stride, inside.size(), size);
+    }
+    for (const Range& border : {Range{0, inside.begin}, Range{inside.end, count}}) {
+      if (border.size() > 0)
+        copy_block(&zero, 0, 0, to.data + border.begin * to.stride, to.stride, border.size(), size);
+      for (Index row = border.begin; row < border.end; ++row) {
+        const Index start = at.column + row * stride, begin = std::max<Index>(start, 0),
+                    end = std::min(start + taps, x_.width);
+        if (begin < end)
+          std::copy_n(source(begin), (end - begin) * channels, to.data + row * to.stride + (begin - start) * channels);
+      }
+    }
   }
 
   // A block that takes less than half of the channels would fetch more than it uses.

@@ -120,6 +120,10 @@ void copy_block(const float* from, Index from_row_stride, Index from_column_stri
     }
   } else if (columns >= lanes && rows >= lanes && from_row_stride == 1) {
     transpose_block(from, from_column_stride, to, to_row_stride, rows, columns);
+  } else if (columns < lanes && columns > 2 && from_column_stride == 1) {
+    const int count = static_cast<int>(columns);
+    for (Index row = 0; row < rows; ++row)
+      store_first(to + row * to_row_stride, load_first(from + row * from_row_stride, count), count);
   } else if (columns < lanes && rows > columns) {
     for (Index column = 0; column < columns; ++column) {
       const float* source = from + column * from_column_stride;

@@ -6,13 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import anyconv._native as _native
-
 from ...graph import Node
 from ...ops.primitives import AVG_POOL, CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD, MAX_POOL
 from ...ops.window import Window
 from ..implementation import BackendType, Builder, Claim, Layout, Surroundings
 from ..view import View
+from . import native
 from .chain import chained, is_worth_chaining
 from .correlation import Algorithm, Geometry, correlation_claim, weight_grad_claim, without_axis
 from .epilogue import EpilogueForm, split_epilogue
@@ -25,30 +24,30 @@ MAX_DOT_PIXELS = 2  # with more, a register tile reuses each weight enough to wi
 
 @dataclass(frozen=True)
 class Direct(Algorithm):
-    def packed_size(self, target: _native.Target, shape: Sequence[int]) -> int:
-        return _native.direct_weights_size(target, shape[0] * shape[1], math.prod(shape[2:]), shape[0])
+    def packed_size(self, target: native.Target, shape: Sequence[int]) -> int:
+        return native.direct_weights_size(target, shape[0] * shape[1], math.prod(shape[2:]), shape[0])
 
-    def pack(self, linker: Linker, weights: View, packed: View) -> _native.Step:
-        return _native.pack_direct_weights(linker.target, linker.view(weights), linker.view(packed))
+    def pack(self, linker: Linker, weights: View, packed: View) -> native.Step:
+        return native.pack_direct_weights(linker.target, linker.view(weights), linker.view(packed))
 
     def convolve(
-        self, linker: Linker, conv: _native.Sliding, packed: View | None, epilogue: _native.Epilogue
-    ) -> _native.Step:
-        return _native.direct_conv(linker.target, conv, linker.optional(packed), epilogue)
+        self, linker: Linker, conv: native.Sliding, packed: View | None, epilogue: native.Epilogue
+    ) -> native.Step:
+        return native.direct_conv(linker.target, conv, linker.optional(packed), epilogue)
 
 
 @dataclass(frozen=True)
 class Depthwise(Algorithm):
-    def packed_size(self, target: _native.Target, shape: Sequence[int]) -> int:
-        return _native.depthwise_weights_size(target, shape[0], shape[3] * shape[4])
+    def packed_size(self, target: native.Target, shape: Sequence[int]) -> int:
+        return native.depthwise_weights_size(target, shape[0], shape[3] * shape[4])
 
-    def pack(self, linker: Linker, weights: View, packed: View) -> _native.Step:
-        return _native.pack_depthwise_weights(linker.target, linker.view(without_axis(weights, 1)), linker.view(packed))
+    def pack(self, linker: Linker, weights: View, packed: View) -> native.Step:
+        return native.pack_depthwise_weights(linker.target, linker.view(without_axis(weights, 1)), linker.view(packed))
 
     def convolve(
-        self, linker: Linker, conv: _native.Sliding, packed: View | None, epilogue: _native.Epilogue
-    ) -> _native.Step:
-        return _native.depthwise_conv(linker.target, conv, linker.optional(packed), epilogue)
+        self, linker: Linker, conv: native.Sliding, packed: View | None, epilogue: native.Epilogue
+    ) -> native.Step:
+        return native.depthwise_conv(linker.target, conv, linker.optional(packed), epilogue)
 
 
 def pointwise_window(image: View) -> Window:
@@ -56,10 +55,10 @@ def pointwise_window(image: View) -> Window:
     return Window(size, size, (1, 1))
 
 
-def prepare_dot(linker: Linker, form: EpilogueForm, x: View, weight: View, *views: View) -> _native.Step:
+def prepare_dot(linker: Linker, form: EpilogueForm, x: View, weight: View, *views: View) -> native.Step:
     *operands, y = views
     conv = linker.sliding(x, y, pointwise_window(x), 1)
-    return _native.dot_conv(linker.target, conv, linker.view(weight), form.link(linker, operands))
+    return native.dot_conv(linker.target, conv, linker.view(weight), form.link(linker, operands))
 
 
 def direct_seconds(machine: Machine, pixels: int, depth: int, columns: int, groups: int = 1) -> float:
@@ -91,7 +90,7 @@ class Conv2dAvxOp(HostImplementation):
         if node.op is CONV_WEIGHT_GRAD:
             columns = machine.whole_vectors(inputs * taps)
             seconds = machine.multiplying(1.15 * shape.pixels * shape.groups * (max(outputs, 4) + 8) * columns)
-            return weight_grad_claim(name, seconds, node, _native.direct_weight_grad)
+            return weight_grad_claim(name, seconds, node, native.direct_weight_grad)
         if node.op is CONV_INPUT_GRAD:
             inputs, outputs = outputs, inputs
         seconds = direct_seconds(machine, shape.pixels, taps * inputs, outputs, shape.groups)
@@ -102,7 +101,7 @@ class Conv2dAvxOp(HostImplementation):
         machine = self.machine
         seconds = 2 * machine.multiplying(shape.pixels * shape.window.taps * machine.whole_vectors(shape.groups))
         if node.op is CONV_WEIGHT_GRAD:
-            return weight_grad_claim("depthwise", seconds, node, _native.depthwise_weight_grad)
+            return weight_grad_claim("depthwise", seconds, node, native.depthwise_weight_grad)
         return correlation_claim("depthwise", seconds, machine, Depthwise(), node, follower)
 
     def _chained(self, direct: Claim, last: Node, surroundings: Surroundings) -> list[Claim]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-import anyconv._native as _native
-
 from ...graph import FLOAT, HOST, DType, Edge, Node, Shape
 from ...ops.window import Window
 from ..engine import Address, Step
 from ..implementation import Builder, Claim, Layout
 from ..view import CHANNELS_LAST, View
+from . import native
 from .kernel import Kernel, Linker
 from .machine import CACHED_FLOATS, Machine
 
@@ -23,13 +22,13 @@ def is_worth_chaining(machine: Machine, middle: Edge, window: Window) -> bool:
     return batch * channels * height * width > cached and batch * height >= 8 * overlap * machine.threads
 
 
-def _prepare(linker: Linker, first: Kernel, second: Kernel, shape: Shape, split: int, *views: View) -> _native.Step:
+def _prepare(linker: Linker, first: Kernel, second: Kernel, shape: Shape, split: int, *views: View) -> native.Step:
     middle = View.new(HOST, shape, FLOAT, CHANNELS_LAST)
     addresses = {view.buffer: linker.addresses[view.buffer] for view in views}
-    inner = Linker(linker.target, addresses | {middle.buffer: Address(False, _native.BAND_SLOT, 0)})
+    inner = Linker(linker.target, addresses | {middle.buffer: Address(False, native.BAND_SLOT, 0)})
     producer = first.prepare(inner, *first.arguments, *views[:split], middle)
     consumer = second.prepare(inner, *second.arguments, middle, *views[split:])
-    return _native.chain(linker.target, producer, consumer)
+    return native.chain(linker.target, producer, consumer)
 
 
 class _Interceptor:

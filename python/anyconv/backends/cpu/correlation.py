@@ -14,13 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import anyconv._native as _native
-
 from ...graph import Node
 from ...ops.primitives import CONV, CONV_INPUT_GRAD
 from ...ops.window import Window
 from ..implementation import Builder, Claim, Layout
 from ..view import View
+from . import native
 from .epilogue import EpilogueForm, split_epilogue
 from .kernel import Kernel, Linker
 from .machine import Machine
@@ -78,16 +77,16 @@ class Algorithm(ABC):
     """A forward convolution with its own packed form of the weights. It is part of a kernel's record."""
 
     @abstractmethod
-    def packed_size(self, target: _native.Target, shape: Sequence[int]) -> int:
+    def packed_size(self, target: native.Target, shape: Sequence[int]) -> int:
         """Floats that weights of a Selection's `shape` take."""
 
     @abstractmethod
-    def pack(self, linker: Linker, weights: View, packed: View) -> _native.Step: ...
+    def pack(self, linker: Linker, weights: View, packed: View) -> native.Step: ...
 
     @abstractmethod
     def convolve(
-        self, linker: Linker, conv: _native.Sliding, packed: View | None, epilogue: _native.Epilogue
-    ) -> _native.Step: ...
+        self, linker: Linker, conv: native.Sliding, packed: View | None, epilogue: native.Epilogue
+    ) -> native.Step: ...
 
     def packing(self) -> Algorithm:
         """This less whatever does not affect the packed weights, so that plans for other sizes can share them."""
@@ -101,13 +100,13 @@ class Algorithm(ABC):
 
 def _prepare_packing(
     linker: Linker, algorithm: Algorithm, selection: Selection, weight: View, packed: View
-) -> _native.Step:
+) -> native.Step:
     return algorithm.pack(linker, selection.of(weight), packed)
 
 
 def prepare_convolution(
     linker: Linker, algorithm: Algorithm, window: Window, groups: int, form: EpilogueForm, x: View, *views: View
-) -> _native.Step:
+) -> native.Step:
     """The views after x are the packed weights, unless the window has no taps; the epilogue's; and the output."""
     *operands, y = views
     packed = operands.pop(0) if window.taps else None
@@ -193,18 +192,18 @@ def correlation_claim(
 
 def _prepare_weight_grad(
     linker: Linker,
-    step: Callable[..., _native.Step],
+    step: Callable[..., native.Step],
     window: Window,
     groups: int,
     options: tuple[int, ...],
     x: View,
     y: View,
     weight: View,
-) -> _native.Step:
+) -> native.Step:
     return step(linker.target, linker.sliding(x, y, window, groups), linker.view(weight), *options)
 
 
-def weight_grad_claim(name: str, seconds: float, node: Node, step: Callable[..., _native.Step], *options: int) -> Claim:
+def weight_grad_claim(name: str, seconds: float, node: Node, step: Callable[..., native.Step], *options: int) -> Claim:
     def emit(builder: Builder) -> None:
         reads = [builder.read(edge, Layout.IMAGE) for edge in node.inputs]
         kernel = Kernel(_prepare_weight_grad, (step, node.attrs["window"], node.attrs["groups"], options))

@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-import anyconv._native as _native
-
 from ...graph import Node, Shape
 from ...ops.primitives import Program
 from ..implementation import BackendType, Builder, Claim, Layout, Surroundings
 from ..view import View, collapse
+from . import native
 from .kernel import HostImplementation, Kernel, Linker, native_program
 
 
@@ -24,17 +23,17 @@ def _as_loops(views: Sequence[View], lead: View) -> list[View]:
     return [view._replace(shape=shape, strides=tuple(steps[i] for _, steps in loops)) for i, view in enumerate(views)]
 
 
-def prepare_copy(linker: Linker, source: View, destination: View) -> _native.Step:
+def prepare_copy(linker: Linker, source: View, destination: View) -> native.Step:
     source, destination = _as_loops([source, destination], destination)
     *outer, last = range(len(source.shape))
     if source.strides[last] != 1:  # a transposition, if the source is contiguous along another loop
         outer.sort(key=lambda axis: source.strides[axis] == 1)
-    return _native.copy(linker.target, *(linker.view(view.permuted([*outer, last])) for view in (source, destination)))
+    return native.copy(linker.target, *(linker.view(view.permuted([*outer, last])) for view in (source, destination)))
 
 
 def _prepare_map(
-    linker: Linker, step: Callable[..., _native.Step], program: Program, shape: Shape, *operands: View
-) -> _native.Step:
+    linker: Linker, step: Callable[..., native.Step], program: Program, shape: Shape, *operands: View
+) -> native.Step:
     count = len(operands) - len(program.results)
     views = [view.broadcast(shape) for view in operands]
     views = _as_loops(views, max(reversed(views), key=lambda view: view.distinct_elements))
@@ -43,12 +42,12 @@ def _prepare_map(
     reduced = [totals is not None and totals.strides[axis] == 0 for axis in range(len(views[0].shape))]
     native_outputs = [(linker.view(view), reduction) for view, reduction in outputs]
     inputs = [linker.view(view) for view in views[:count]]
-    return step(linker.target, _native.Map(native_program(program), inputs, native_outputs, reduced))
+    return step(linker.target, native.Map(native_program(program), inputs, native_outputs, reduced))
 
 
 class _MapOp(HostImplementation):
     algorithm: ClassVar[str]
-    step: ClassVar[Callable[..., _native.Step]]
+    step: ClassVar[Callable[..., native.Step]]
     cycles_per_instruction: ClassVar[float]
 
     def claims(self, node: Node, surroundings: Surroundings) -> list[Claim]:
@@ -64,16 +63,16 @@ class _MapOp(HostImplementation):
 
 
 class MapTinyOp(_MapOp):
-    backend, algorithm, step, cycles_per_instruction = BackendType.TINYCNN, "loops", _native.tiny_map, 10
+    backend, algorithm, step, cycles_per_instruction = BackendType.TINYCNN, "loops", native.tiny_map, 10
 
 
 class MapAvxOp(_MapOp):
-    backend, algorithm, step, cycles_per_instruction = BackendType.AVX, "vector", _native.map, 0.2
+    backend, algorithm, step, cycles_per_instruction = BackendType.AVX, "vector", native.map, 0.2
 
 
-def _prepare_uniform(linker: Linker, stream: int, seed: View, out: View) -> _native.Step:
+def _prepare_uniform(linker: Linker, stream: int, seed: View, out: View) -> native.Step:
     flat = out._replace(shape=(out.size,), strides=(1,))
-    return _native.uniform(linker.target, linker.view(seed), stream, linker.view(flat))
+    return native.uniform(linker.target, linker.view(seed), stream, linker.view(flat))
 
 
 class UniformTinyOp(HostImplementation):

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 
-import anyconv._native as _native
-
 from ...errors import DeviceError
 from ...graph import HOST, Block
 from ...ops import primitives
 from ..engine import Address, Engine, Event, Segment, Step
 from ..implementation import BackendType
 from ..view import Buffer, View
+from . import native
 from .avx import Conv2dAvxOp
 from .elementwise import MapAvxOp, MapTinyOp, UniformTinyOp, prepare_copy
 from .kernel import Kernel, Linker
@@ -40,13 +39,13 @@ _IMPLEMENTATIONS = {
 
 
 class HostSegment(Segment):
-    def __init__(self, native: _native.Segment) -> None:
-        self._native = native
+    def __init__(self, segment: native.Segment) -> None:
+        self._segment = segment
 
-    def bind(self, resident: Sequence[Block]) -> _native.BoundSegment:
-        return self._native.bind(resident)
+    def bind(self, resident: Sequence[Block]) -> native.BoundSegment:
+        return self._segment.bind(resident)
 
-    def run(self, bound: _native.BoundSegment, blocks: Sequence[Block], after: Sequence[Event]) -> None:
+    def run(self, bound: native.BoundSegment, blocks: Sequence[Block], after: Sequence[Event]) -> None:
         for event in after:
             event.wait()
         try:
@@ -54,7 +53,7 @@ class HostSegment(Segment):
         except MemoryError:
             raise DeviceError("The host cannot allocate the working memory of its kernels.") from None
 
-    def time(self, bound: _native.BoundSegment, blocks: Sequence[Block]) -> list[float]:
+    def time(self, bound: native.BoundSegment, blocks: Sequence[Block]) -> list[float]:
         return bound.time(blocks)
 
 
@@ -65,7 +64,7 @@ class HostEngine(Engine):
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.machine = Machine(instruction_set, threads)
-        self.identity = f"{_native.processor_name()}, {instruction_set}, {threads} thread{'s' * (threads > 1)}"
+        self.identity = f"{native.processor_name()}, {instruction_set}, {threads} thread{'s' * (threads > 1)}"
         self.implementations = {
             primitive: [entry(self.machine) for entry in entries] for primitive, entries in _IMPLEMENTATIONS.items()
         }
@@ -76,7 +75,7 @@ class HostEngine(Engine):
     def link(self, steps: Sequence[Step], addresses: Mapping[Buffer, Address]) -> HostSegment:
         linker = Linker(self.machine.target, addresses)
         prepared = [kernel.prepare(linker, *kernel.arguments, *reads, *writes) for kernel, reads, writes in steps]
-        return HostSegment(_native.Segment(prepared, self.machine.threads))
+        return HostSegment(native.Segment(prepared, self.machine.threads))
 
 
 _cached_engine = functools.cache(HostEngine)

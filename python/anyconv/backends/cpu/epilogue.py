@@ -11,12 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import anyconv._native as _native
-
 from ...graph import Edge, Node
 from ...ops.primitives import Instruction, Program, Result
 from ..implementation import Builder, Layout
 from ..view import View
+from . import native
 from .kernel import Linker, native_program
 
 
@@ -29,12 +28,12 @@ class EpilogueForm(NamedTuple):
     high: float
     program: Program | None
 
-    def link(self, linker: Linker, views: Sequence[View]) -> _native.Epilogue:
+    def link(self, linker: Linker, views: Sequence[View]) -> native.Epilogue:
         operands = [linker.view(view) for view in views]
         bias = operands.pop(0) if self.has_bias else None
         residual = operands.pop(0) if self.has_residual else None
         program = None if self.program is None else native_program(self.program)
-        return _native.Epilogue(bias, residual, self.low, self.high, program, operands)
+        return native.Epilogue(bias, residual, self.low, self.high, program, operands)
 
 
 @dataclass

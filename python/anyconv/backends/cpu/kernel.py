@@ -5,42 +5,41 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
-import anyconv._native as _native
-
 from ...ops.primitives import Program
 from ...ops.window import Window
 from ..engine import Address
 from ..implementation import Implementation
 from ..view import Buffer, View
+from . import native
 from .machine import Machine
 
 
 class Kernel(NamedTuple):
     """`prepare(linker, *arguments, *reads, *writes)` gives the native step."""
 
-    prepare: Callable[..., _native.Step]
+    prepare: Callable[..., native.Step]
     arguments: tuple[Hashable, ...] = ()
 
 
 class Linker(NamedTuple):
-    target: _native.Target
+    target: native.Target
     addresses: Mapping[Buffer, Address]
 
-    def view(self, view: View) -> _native.View:
+    def view(self, view: View) -> native.View:
         resident, slot, offset = self.addresses[view.buffer]
         size = view.dtype.itemsize
-        return _native.View(resident, slot, offset + view.offset * size, size, view.shape, view.strides)
+        return native.View(resident, slot, offset + view.offset * size, size, view.shape, view.strides)
 
-    def optional(self, view: View | None) -> _native.View | None:
+    def optional(self, view: View | None) -> native.View | None:
         return None if view is None else self.view(view)
 
-    def sliding(self, x: View, y: View, window: Window, groups: int) -> _native.Sliding:
+    def sliding(self, x: View, y: View, window: Window, groups: int) -> native.Sliding:
         geometry = window.kernel, window.stride, window.dilation, window.pad_begin, window.pad_end
-        return _native.Sliding(self.view(x), self.view(y), *geometry, groups)
+        return native.Sliding(self.view(x), self.view(y), *geometry, groups)
 
 
-def native_program(program: Program) -> _native.Program:
-    return _native.Program(program.instructions, [result.instruction for result in program.results])
+def native_program(program: Program) -> native.Program:
+    return native.Program(program.instructions, [result.instruction for result in program.results])
 
 
 class HostImplementation(Implementation):

@@ -8,9 +8,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import anyconv._native as _native
-
 from ...errors import DeviceError, ModelError
+from . import native
 
 MAX_THREADS = 1024
 CACHED_FLOATS = 3 << 20  # what a step can expect to keep in the last level of cache
@@ -32,7 +31,7 @@ class Machine:
     """Estimates need only rank the claims on one node, so they assume a typical core."""
 
     def __init__(self, instruction_set: str, threads: int) -> None:
-        self.target = _native.Target(instruction_set, threads)
+        self.target = native.Target(instruction_set, threads)
         self.threads, self.lanes, self.cache_bytes = threads, self.target.lanes, self.target.cache_bytes
 
     def whole_vectors(self, channels: int) -> int:
@@ -58,7 +57,7 @@ def overlapped(arithmetic: float, fetching: float) -> float:
 
 def instruction_sets() -> list[str]:
     """Those that were built and that this processor runs, the fastest last."""
-    return _native.instruction_sets()
+    return native.instruction_sets()
 
 
 def choose_instruction_set(requested: str | None) -> str:

@@ -6,11 +6,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import anyconv._native as _native
-
 from ...graph import Node
 from ..implementation import BackendType, Builder, Claim, Layout, Surroundings
 from ..view import View
+from . import native
 from .avx import MAX_DOT_PIXELS, Direct, direct_seconds, pointwise_window, prepare_dot
 from .correlation import Selection, prepare_convolution
 from .elementwise import prepare_copy
@@ -18,11 +17,11 @@ from .epilogue import split_epilogue
 from .kernel import HostImplementation, Kernel, Linker
 
 
-def _prepare(linker: Linker, step: Callable[..., _native.Step], *views: View) -> _native.Step:
-    return step(linker.target, _native.Product(*map(linker.view, views)))
+def _prepare(linker: Linker, step: Callable[..., native.Step], *views: View) -> native.Step:
+    return step(linker.target, native.Product(*map(linker.view, views)))
 
 
-def _emit(step: Callable[..., _native.Step], node: Node, builder: Builder) -> None:
+def _emit(step: Callable[..., native.Step], node: Node, builder: Builder) -> None:
     reads = [builder.read(edge) for edge in node.inputs]
     builder.add(Kernel(_prepare, (step,)), reads, [builder.write(node.output, Layout.DENSE)])
 
@@ -44,7 +43,7 @@ class MatmulTinyOp(HostImplementation):
 
     def claims(self, node: Node, surroundings: Surroundings) -> list[Claim]:
         cycles = 16 * math.prod(node.output.shape) * (node.inputs[0].shape[2] + 8)
-        return [Claim("loops", self.machine.cycles(cycles), partial(_emit, _native.tiny_matmul, node))]
+        return [Claim("loops", self.machine.cycles(cycles), partial(_emit, native.tiny_matmul, node))]
 
 
 class MatmulAvxOp(HostImplementation):
@@ -55,7 +54,7 @@ class MatmulAvxOp(HostImplementation):
         (batch, rows, depth), columns = node.inputs[0].shape, node.output.shape[2]
         product = direct_seconds(machine, rows, depth, columns, batch)
         staging = machine.cycles(batch * depth * (rows + columns) / 2)
-        claims = [Claim("blocked", 1.05 * product + staging, partial(_emit, _native.matmul, node))]
+        claims = [Claim("blocked", 1.05 * product + staging, partial(_emit, native.matmul, node))]
         if batch == 1 and surroundings.is_static(node.inputs[1]):
             follower = surroundings.epilogue(node)
             claims.append(Claim("gemm", product, partial(self._emit_pointwise, node, follower, False), follower))

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import anyconv._native as _native
-
 from ...graph import Node
 from ...ops.primitives import CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
 from ..implementation import BackendType, Claim, Refusal, Surroundings
 from ..view import View
+from . import native
 from .correlation import Algorithm, Geometry, correlation_claim, weight_grad_claim, without_axis
 from .kernel import HostImplementation, Linker
-from .machine import Machine, overlapped
+from .machine import CACHED_FLOATS, Machine, overlapped
 
 
 class Scheme(NamedTuple):
@@ -40,7 +39,6 @@ FFT = [
 ]
 
 _MOST_WEIGHTS = 32 << 20  # floats: a larger tile is not worth more memory than this
-_CACHED_FLOATS = 3 << 20  # what a step can expect to keep in the last level of cache
 
 
 @dataclass(frozen=True)
@@ -54,20 +52,20 @@ class Tiled(Algorithm):
     def packing(self) -> Algorithm:
         return Tiled(self.tile)
 
-    def packed_size(self, target: _native.Target, shape: Sequence[int]) -> int:
-        return _native.transformed_weights_size(target, shape[1], shape[2], self.tile)
+    def packed_size(self, target: native.Target, shape: Sequence[int]) -> int:
+        return native.transformed_weights_size(target, shape[1], shape[2], self.tile)
 
-    def pack(self, linker: Linker, weights: View, packed: View) -> _native.Step:
-        return _native.transform_weights(
+    def pack(self, linker: Linker, weights: View, packed: View) -> native.Step:
+        return native.transform_weights(
             linker.target, linker.view(without_axis(weights, 0)), self.tile, linker.view(packed)
         )
 
     def convolve(
-        self, linker: Linker, conv: _native.Sliding, packed: View | None, epilogue: _native.Epilogue
-    ) -> _native.Step:
+        self, linker: Linker, conv: native.Sliding, packed: View | None, epilogue: native.Epilogue
+    ) -> native.Step:
         assert packed is not None
-        blocking = _native.Blocking(self.tile, self.tiles, self.shared)
-        return _native.tiled_conv(linker.target, conv, linker.view(packed), epilogue, blocking)
+        blocking = native.Blocking(self.tile, self.tiles, self.shared)
+        return native.tiled_conv(linker.target, conv, linker.view(packed), epilogue, blocking)
 
 
 class _Work:
@@ -99,7 +97,7 @@ class _Work:
         arithmetic = machine.multiplying(max(block, 4) * self.multiply_adds)
         from_memory = overlapped(arithmetic, machine.streaming(self.weights))
         from_cache = overlapped(arithmetic, machine.cycles(self.weights / 3))
-        return from_memory + (blocks - 1) * (from_cache if self.weights < _CACHED_FLOATS else from_memory)
+        return from_memory + (blocks - 1) * (from_cache if self.weights < CACHED_FLOATS else from_memory)
 
     def private(self) -> tuple[Tiled, float]:
         fitting = self.machine.cache_bytes * 3 // 4 // (4 * self.positions * self.channels)
@@ -111,14 +109,14 @@ class _Work:
 
     def shared(self) -> tuple[Tiled, float]:
         fitting = self.machine.cache_bytes // 2 // (4 * self.widest)
-        tiles = max(self.scheme.shared_tiles, min(fitting, _CACHED_FLOATS // (self.positions * self.channels)))
+        tiles = max(self.scheme.shared_tiles, min(fitting, CACHED_FLOATS // (self.positions * self.channels)))
         blocks = math.ceil(self.tiles / tiles)
         barriers = 3e-6 * blocks if self.machine.threads > 1 else 0
         seconds = self._transforms(shared=True) + self._products(self.tiles / blocks) + barriers
         return Tiled(self.scheme.tile, tiles, shared=True), seconds
 
     def weight_grad(self) -> float:
-        sums = 2 * self.machine.streaming(self.weights) if self.weights > _CACHED_FLOATS else 0
+        sums = 2 * self.machine.streaming(self.weights) if self.weights > CACHED_FLOATS else 0
         products = 1.1 * self.machine.multiplying(self.tiles * self.weights)
         return self._transforms(shared=True) + products + sums + self.weight_transform
 
@@ -143,7 +141,7 @@ class Conv2dNNPackOp(HostImplementation):
         works = [_Work(self.machine, node, scheme) for scheme in schemes]
         works[1:] = [work for work in works[1:] if work.scheme in WINOGRAD or work.weights <= _MOST_WEIGHTS]
         if node.op is CONV_WEIGHT_GRAD:
-            step = _native.tiled_weight_grad
+            step = native.tiled_weight_grad
             return [
                 weight_grad_claim(work.scheme.name, work.weight_grad(), node, step, work.scheme.tile) for work in works
             ]

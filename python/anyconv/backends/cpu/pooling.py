@@ -6,21 +6,20 @@ import math
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
-import anyconv._native as _native
-
 from ...graph import Node, Primitive
 from ...ops.primitives import AVG_POOL, AVG_POOL_GRAD, MAX_POOL, MAX_POOL_GRAD
 from ...ops.window import Window
 from ..implementation import BackendType, Builder, Claim, Layout, Surroundings
 from ..view import View
+from . import native
 from .kernel import HostImplementation, Kernel, Linker
 
-_Factory = Callable[..., _native.Step]
+_Factory = Callable[..., native.Step]
 
 
 def _prepare(
     linker: Linker, step: _Factory, op: Primitive, window: Window, options: tuple[bool, ...], *views: View
-) -> _native.Step:
+) -> native.Step:
     x, y, *x_grad = reversed(views) if op is AVG_POOL_GRAD else views
     return step(linker.target, linker.sliding(x, y, window, x.shape[1]), *map(linker.view, x_grad), *options)
 
@@ -47,18 +46,18 @@ class _PoolOp(HostImplementation):
 class PoolTinyOp(_PoolOp):
     backend, algorithm, input_layout, cycles_per_tap = BackendType.TINYCNN, "loops", Layout.ANY, 5
     steps: ClassVar = {
-        MAX_POOL: _native.tiny_max_pool,
-        MAX_POOL_GRAD: _native.tiny_max_pool_grad,
-        AVG_POOL: _native.tiny_average_pool,
-        AVG_POOL_GRAD: _native.tiny_average_pool_grad,
+        MAX_POOL: native.tiny_max_pool,
+        MAX_POOL_GRAD: native.tiny_max_pool_grad,
+        AVG_POOL: native.tiny_average_pool,
+        AVG_POOL_GRAD: native.tiny_average_pool_grad,
     }
 
 
 class PoolAvxOp(_PoolOp):
     backend, algorithm, input_layout, cycles_per_tap = BackendType.AVX, "vector", Layout.IMAGE, 0.25
     steps: ClassVar = {
-        MAX_POOL: _native.max_pool,
-        MAX_POOL_GRAD: _native.max_pool_grad,
-        AVG_POOL: _native.average_pool,
-        AVG_POOL_GRAD: _native.average_pool_grad,
+        MAX_POOL: native.max_pool,
+        MAX_POOL_GRAD: native.max_pool_grad,
+        AVG_POOL: native.average_pool,
+        AVG_POOL_GRAD: native.average_pool_grad,
     }

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import anyconv._native as _native
-
 from ...graph import Node, Primitive
 from ...ops.primitives import CONV, CONV_WEIGHT_GRAD
 from ..implementation import BackendType, Builder, Claim, Layout, Surroundings
 from ..view import View
+from . import native
 from .correlation import Geometry
 from .epilogue import EpilogueForm, split_epilogue
 from .kernel import HostImplementation, Kernel, Linker
@@ -15,16 +14,16 @@ from .kernel import HostImplementation, Kernel, Linker
 
 def _prepare_image(
     linker: Linker, op: Primitive, shape: Geometry, form: EpilogueForm, source: View, weight: View, *views: View
-) -> _native.Step:
+) -> native.Step:
     *operands, result = views
-    step, x, y = (_native.tiny_conv, source, result) if op is CONV else (_native.tiny_conv_input_grad, result, source)
+    step, x, y = (native.tiny_conv, source, result) if op is CONV else (native.tiny_conv_input_grad, result, source)
     conv = linker.sliding(x, y, shape.window, shape.groups)
     return step(linker.target, conv, linker.view(weight), form.link(linker, operands))
 
 
-def _prepare_weight_grad(linker: Linker, shape: Geometry, x: View, y: View, weight: View) -> _native.Step:
+def _prepare_weight_grad(linker: Linker, shape: Geometry, x: View, y: View, weight: View) -> native.Step:
     conv = linker.sliding(x, y, shape.window, shape.groups)
-    return _native.tiny_conv_weight_grad(linker.target, conv, linker.view(weight))
+    return native.tiny_conv_weight_grad(linker.target, conv, linker.view(weight))
 
 
 class Conv2dTinyOp(HostImplementation):
