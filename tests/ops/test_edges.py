@@ -57,6 +57,13 @@ def test_integers_keep_all_their_bits():
     assert (total.dtype, is_large.dtype, halves.dtype) == (np.int64, bool, np.float32)
 
 
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_floor_division_and_remainder_round_down_as_in_python(dtype):
+    a, b = np.array([7, -7, 7, -7, 6], dtype), np.array([2, 2, -2, -2, -3], dtype)
+    found = run(lambda F, a, b: (a // b, a % b, 9 // +b, 9 % b), a, b)
+    np.testing.assert_array_equal(found, [a // b, a % b, 9 // b, 9 % b])
+
+
 def test_casts_convert_by_value():
     as_integer, as_truth = run(lambda F, x: (F.cast(x, "int64"), F.cast(x, bool)), [-1.7, 0.0, 2.9])
     assert (as_integer.tolist(), as_truth.tolist()) == ([-1, 0, 2], [True, False, True])

@@ -104,6 +104,18 @@ class Edge:
     def __rtruediv__(self, other: object) -> Edge:
         return _call("Div", *promote(other, self, least=FLOAT))
 
+    def __floordiv__(self, other: object) -> Edge:
+        return _floor_divide(*promote(self, other, least=INT))
+
+    def __rfloordiv__(self, other: object) -> Edge:
+        return _floor_divide(*promote(other, self, least=INT))
+
+    def __mod__(self, other: object) -> Edge:
+        return self - self // other * other
+
+    def __rmod__(self, other: object) -> Edge:
+        return other - other // self * self
+
     def __pow__(self, other: object) -> Edge:
         return _call("Pow", *promote(self, other, least=FLOAT))
 
@@ -115,6 +127,9 @@ class Edge:
 
     def __rmatmul__(self, other: object) -> Edge:
         return _call("MatMul", *promote(other, self, least=FLOAT))
+
+    def __pos__(self) -> Edge:
+        return self
 
     def __neg__(self) -> Edge:
         return _call("Neg", *promote(self, least=INT))
@@ -248,6 +263,14 @@ def _compares_values(other: object) -> bool:
 def _call(name: str, *inputs: object, **attrs: object) -> Edge:
     result: Edge = OPERATORS[name](*inputs, **attrs)
     return result
+
+
+def _floor_divide(a: Edge, b: Edge) -> Edge:
+    quotient = _call("Div", a, b)
+    if quotient.dtype == FLOAT:
+        return _call("Floor", quotient)
+    remainder = a - quotient * b  # of a division toward zero
+    return quotient - (_call("Where", b < 0, -remainder, remainder) < 0)
 
 
 def _integers(arguments: tuple[Any, ...]) -> list[int]:
