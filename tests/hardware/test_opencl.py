@@ -115,6 +115,20 @@ for batch in (3, 4):
     assert second == [0, 0]
 
 
+def test_a_thread_that_outlives_the_main_one_builds_and_uploads(device):
+    code = """
+import threading, numpy as np, anyconv as ac
+session = ac.Session(ac.layers.ReLU(), "opencl")
+
+def serve():
+    threading.main_thread().join()
+    print(session.run(np.ones(2**20, np.float32)).sum(dtype=int))
+
+threading.Thread(target=serve).start()
+"""
+    assert python(code) == f"{2**20}\n"
+
+
 def test_a_training_step_stays_on_the_device_and_matches_the_cpu(device):
     session = ac.Session(model(), device)
     assert_close(losses(session), losses(ac.Session(model())))

@@ -45,3 +45,19 @@ def test_avg_pool_counts_padding_only_if_asked(engine, backend, count_pads):
     y, grad, x_grad = oracle(torch.nn.functional.avg_pool2d, x, (3, 2), 2, (1, 0), True, count_pads)
     np.testing.assert_allclose(run(engine, *node_of(AVG_POOL, x, **attrs), backend)[0], y, atol=1e-6)
     np.testing.assert_allclose(run(engine, *node_of(AVG_POOL_GRAD, grad, **attrs), backend)[0], x_grad, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "pad", "dilation"),
+    [((8, 7), 1, 0, 1), ((5, 2), (1, 3), (2, 1), 1), ((2, 5), (4, 2), 0, 1), ((3, 2), (3, 1), 1, (2, 3))],
+)
+def test_a_pixel_gathers_from_every_window_that_covers_it(engine, backend, kernel, stride, pad, dilation):
+    x = small_integers(1, 4, 8, 7)
+    strides, pads, dilations = (np.broadcast_to(value, 2).tolist() for value in (stride, pad, dilation))
+    window = slide((8, 7), kernel, strides, dilations, pads * 2)
+    _, grad, x_grad = oracle(torch.nn.functional.max_pool2d, x, kernel, stride, pad, dilation)
+    np.testing.assert_array_equal(run(engine, *node_of(MAX_POOL_GRAD, x, grad, window=window), backend)[0], x_grad)
+    if dilation == 1:
+        _, grad, x_grad = oracle(torch.nn.functional.avg_pool2d, x, kernel, stride, pad)
+        (result,) = run(engine, *node_of(AVG_POOL_GRAD, grad, window=window, count_pads=True), backend)
+        np.testing.assert_allclose(result, x_grad, atol=1e-6)

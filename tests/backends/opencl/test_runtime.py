@@ -8,11 +8,14 @@ import pytest
 
 from anyconv.backends import Address, Step, View
 from anyconv.backends.opencl.context import DeviceContext
+from anyconv.backends.opencl.convolution import pixel_chunks
+from anyconv.backends.opencl.crew import Crew
 from anyconv.backends.opencl.engine import OpenCLEngine
 from anyconv.backends.opencl.source import Source
 from anyconv.errors import DeviceError, UnsupportedError
 from anyconv.graph import FLOAT, HOST, Block, Edge
-from anyconv.ops.primitives import MATMUL
+from anyconv.ops.primitives import AVG_POOL_GRAD, CONV_WEIGHT_GRAD, MATMUL
+from anyconv.ops.window import slide
 from backends.opencl.rig import Rig, limited, map_of, node_of, run, small_integers
 
 UNIFORM = Source.of("opencl/uniform.cl")
@@ -140,3 +143,27 @@ def test_a_forked_child_is_told_to_spawn(engine):
     process.start()
     process.join(30)
     assert process.exitcode == 0
+
+
+def test_a_window_of_a_million_taps_shares_its_gradient_evenly(engine):
+    window = slide((1024, 1024), (1024, 1024))
+    node, values = node_of(AVG_POOL_GRAD, np.float32([[[[2**20]]]]), window=window, count_pads=False)
+    np.testing.assert_array_equal(run(engine, node, values)[0], np.ones((1, 1, 1024, 1024)))
+
+
+def test_a_weight_gradients_partial_sums_stay_within_what_kernels_address(engine):
+    image = Edge((256, 1024, 80, 80), FLOAT)
+    window = slide((80, 80), (3, 3), pads=(1, 1, 1, 1))
+    node, _ = node_of(CONV_WEIGHT_GRAD, image, image, window=window, groups=1)
+    weights = 1024 * 1024 * 9
+    chunks, chunk = pixel_chunks(limited(engine, largest_block=2**36).limits, node, weights)
+    assert chunks * weights < 2**31
+    assert chunks * chunk >= 256 * 80 * 80
+
+
+def test_a_crew_keeps_the_order_and_passes_on_a_failure():
+    crew = Crew(2)
+    with pytest.raises(ZeroDivisionError):
+        crew.map(lambda number: 12 // number, [1, 2, 0, 3, 4])
+    assert crew.map(lambda number: 12 // number, [1, 2, 3, 4]) == [12, 6, 4, 3]
+    assert crew.map(abs, []) == []

@@ -7,17 +7,18 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pyopencl as cl
 
 from ...errors import DeviceError
 from .cache import load_binary, store_binary
+from .crew import Crew
 from .driver import driver_calls
 from .source import Source
 
 _BUILD_LOCK = threading.Lock()  # one for all contexts, since warning filters belong to the process
+_BUILDERS = Crew(os.cpu_count() or 1)
 
 
 def describe(device: cl.Device) -> str:
@@ -62,11 +63,15 @@ class DeviceContext:
         with driver_calls(self.name), _BUILD_LOCK, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             missing = [source for source in dict.fromkeys(sources) if (device, source) not in self.programs]
-            # OpenCL promises that builds are thread-safe, but Oclgrind's crash.
-            with ThreadPoolExecutor(1 if self.platform.name == "Oclgrind" else os.cpu_count()) as pool:
-                programs = pool.map(lambda source: self._load_or_compile(device, source), missing)
-                for source, program in zip(missing, programs, strict=True):
-                    self.programs[device, source] = program
+
+            def build_one(source: Source) -> None:
+                self.programs[device, source] = self._load_or_compile(device, source)
+
+            if self.platform.name == "Oclgrind":  # OpenCL promises that builds are thread-safe, but its crash
+                for source in missing:
+                    build_one(source)
+            else:
+                _BUILDERS.map(build_one, missing)
 
     def kernel(self, device: cl.Device, source: Source, name: str) -> cl.Kernel:
         """A kernel of a program that has been built. It holds its own arguments."""

@@ -35,7 +35,7 @@ def weight_partials(builder: Builder, weight: View, count: int) -> View:
 def pixel_chunks(limits: Limits, node: Node, items: int) -> tuple[int, int]:
     """Splits a weight gradient's sum among work-items, `items` for each chunk. Returns the count and the length."""
     batch, _, height, width = node.inputs[1].shape
-    pixels, room = batch * height * width, limits.largest_block // (4 * math.prod(node.output.shape))
+    pixels, room = batch * height * width, limits.most_floats // math.prod(node.output.shape)
     wanted = max(ceil_div(2 * limits.busy_items, items), ceil_div(pixels, 4096))
     chunk = ceil_div(pixels, min(wanted, ceil_div(pixels, 16), room, 2**15))
     return ceil_div(pixels, chunk), chunk

@@ -48,6 +48,11 @@ class Limits:
         )
 
     @property
+    def most_floats(self) -> int:
+        """In one tensor."""
+        return min(self.largest_block // 4, MAX_ELEMENTS)
+
+    @property
     def busy_items(self) -> int:
         """Work-items that keep the device busy."""
         return self.compute_units * 1024

@@ -7,19 +7,20 @@ place on the compute queue. Only that last, fast copy waits for earlier kernels,
 from __future__ import annotations
 
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from ...graph import Array
+from .crew import Crew
 from .driver import driver_calls
 from .space import OpenCLSpace
 
 _PIECE_BYTES = 4 << 20
 _PART_BYTES = 1 << 20
 _MOST_SLOTS = 16
+_COPIERS = Crew(_PIECE_BYTES // _PART_BYTES - 1)
 
 
 class _Slot:
@@ -66,7 +67,6 @@ class Staging:
         self._space, self._transfer = space, transfer
         self._piece = min(_PIECE_BYTES, space.largest_block)
         self._slots: deque[_Slot] = deque()  # least recently used first
-        self._copiers = ThreadPoolExecutor(_PIECE_BYTES // _PART_BYTES - 1)  # its threads start when first needed
 
     def _take(self) -> _Slot:
         if self._slots and (len(self._slots) == _MOST_SLOTS or self._slots[0].is_idle()):
@@ -80,12 +80,7 @@ class Staging:
     def _fill(self, staged: Array, piece: Array) -> None:
         """One core copies several times slower than the bus, so a few share a large piece."""
         parts = [slice(start, start + _PART_BYTES) for start in range(0, len(piece), _PART_BYTES)]
-        others = [self._copiers.submit(np.copyto, staged[part], piece[part]) for part in parts[1:]]
-        try:
-            staged[parts[0]] = piece[parts[0]]
-        finally:
-            for other in others:
-                other.result()
+        _COPIERS.map(lambda part: np.copyto(staged[part], piece[part]), parts)
 
     def upload(self, source: Array, buffer: cl.Buffer, offset: int) -> None:
         """The source may change as soon as this returns."""

@@ -42,8 +42,9 @@ __kernel void avg_pool_grad(INPUT(float, y_grad), OUTPUT(float, x_grad), const W
   if (!locate(window.input, window.batch, &at, &channel)) return;
   const Filter filter = filter_of(window);
   floats sum = 0.0f;
-  for (int i = 0; i < filter.size.y; ++i) {
-    for (int j = 0; j < filter.size.x; ++j) {
+  const Candidates rows = candidate_rows(window, at.y), columns = candidate_columns(window, at.x);
+  for (int i = rows.begin; i < rows.end; i += rows.step) {
+    for (int j = columns.begin; j < columns.end; j += columns.step) {
       const int y = output_y(filter, at.y, i), x = output_x(filter, at.x, j);
       if (!contains(window.output, y, x)) continue;
       const floats grad = LOAD(float, START(y_grad) + offset_of(window.output, at.image, y, x) + channel);

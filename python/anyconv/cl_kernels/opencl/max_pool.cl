@@ -48,8 +48,9 @@ __kernel void max_pool_grad(INPUT(int, winners), INPUT(float, y_grad), OUTPUT(fl
   Image dense = window.output;
   dense.pixel_stride = dense.channels.value;
   floats sum = 0.0f;
-  for (int i = 0; i < filter.size.y; ++i) {
-    for (int j = 0; j < filter.size.x; ++j) {
+  const Candidates rows = candidate_rows(window, at.y), columns = candidate_columns(window, at.x);
+  for (int i = rows.begin; i < rows.end; i += rows.step) {
+    for (int j = columns.begin; j < columns.end; j += columns.step) {
       const int y = output_y(filter, at.y, i), x = output_x(filter, at.x, j);
       if (!contains(window.output, y, x)) continue;
       const ints winner = *(const __global ints*)(START(winners) + offset_of(dense, at.image, y, x) + channel);

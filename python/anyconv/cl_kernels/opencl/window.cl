@@ -69,6 +69,36 @@ INLINE int output_x(Filter filter, int x, int tap) {
   return exact_quotient(x + filter.pad.x - tap * filter.dilation.x, filter.stride.x);
 }
 
+typedef struct {
+  int begin, end, step;
+} Candidates;
+
+// The taps of one axis that may read an input position; `padded` is that plus the padding. A large window has far fewer
+// of them than taps. A specialised one is small, and tries them all so that its loops unroll.
+INLINE Candidates candidates_of(int padded, int outputs, int size, int stride, int dilation) {
+#ifdef FILTER
+  const Candidates taps = {0, size, 1};
+#else
+  const int past_last = padded - (outputs - 1) * stride;  // from the start of the last window
+  Candidates taps = {max(past_last, 0) / dilation, min(size, padded / dilation + 1), 1};
+  if (dilation == 1) {
+    taps.begin = max(past_last, padded % stride);
+    taps.step = stride;
+  }
+#endif
+  return taps;
+}
+
+INLINE Candidates candidate_rows(Window window, int y) {
+  const Filter f = filter_of(window);
+  return candidates_of(y + f.pad.y, window.output.height.value, f.size.y, f.stride.y, f.dilation.y);
+}
+
+INLINE Candidates candidate_columns(Window window, int x) {
+  const Filter f = filter_of(window);
+  return candidates_of(x + f.pad.x, window.output.width.value, f.size.x, f.stride.x, f.dilation.x);
+}
+
 // For kernels with one work-item for each VECTOR channels of each pixel. Returns false for the surplus ones.
 INLINE bool locate(Image image, int batch, Pixel* pixel, int* channel) {
   int index = get_global_id(0) * VECTOR;

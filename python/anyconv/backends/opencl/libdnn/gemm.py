@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ... import Builder, Claim, Layout, Refusal, View
 from ..convolution import weight_partials
 from ..launchers import CLCudaAPIKernelLauncher, LibDNNKernelLauncher
-from ..limits import LAUNCH_SECONDS, MAX_ELEMENTS, Limits, ceil_div
+from ..limits import LAUNCH_SECONDS, Limits, ceil_div
 from ..loops import vector_width
 from ..map import add_sum
 from ..source import Source, divisors, integers
@@ -123,7 +123,7 @@ def _chunk(depth: int, splits: int) -> int:
 def _splits(limits: Limits, sizes: Sizes, tile: Tile, results: int) -> list[int]:
     """The splits worth trying: the least, and those that give every compute unit the same few work-groups."""
     groups = sizes.products * tile.count(sizes.rows, sizes.columns)
-    most = min(limits.largest_block // 4, MAX_ELEMENTS) // results
+    most = limits.most_floats // results
     least = ceil_div(sizes.depth, _LONGEST_SUM)
     wanted = [least, *(limits.compute_units * each // groups for each in (1, 2, 3, 4, 6, 8, 12))]
     return sorted({ceil_div(sizes.depth, _chunk(sizes.depth, min(max(splits, least), most))) for splits in wanted})
