@@ -1,5 +1,7 @@
 import gzip
 import struct
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -113,6 +115,18 @@ def test_training_crops_and_flips_at_random_and_evaluation_takes_the_middle(tmp_
         for top, left, step in ways
     }
     assert {possible[image.round().astype(np.uint8).tobytes()] for image in model[0].images} == set(ways)
+
+
+def test_a_thread_that_outlives_the_main_one_reads_a_data_set(tmp_path):
+    code = f"""
+import threading, anyconv as ac
+def serve():
+    threading.main_thread().join()
+    dataset = ac.data.MNIST({str(mnist_folder(tmp_path))!r})
+    print(ac.Session(ac.layers.Flatten()).evaluate(dataset, batch_size=2)["confusion"].sum())
+threading.Thread(target=serve).start()
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == f"{len(LABELS)}\n"
 
 
 def test_a_run_on_a_data_set_resumes_to_the_same_bits(tmp_path):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from ..crew import background
 from ..data import Dataset
 from ..errors import ShapeError
 from ..graph import Array
@@ -70,12 +71,12 @@ class _Samples(Batches):
             x, y = self._dataset._batch(order[start : start + self._size].tolist(), own)
             return (x,), (y,)
 
-        with ThreadPoolExecutor(1) as worker:
-            upcoming = worker.submit(prepare, 0)
-            for start in range(self._size, samples, self._size):
-                batch, upcoming = upcoming.result(), worker.submit(prepare, start)
-                yield batch
-            yield upcoming.result()
+        worker = background(os.getpid())
+        upcoming = worker.submit(prepare, 0)
+        for start in range(self._size, samples, self._size):
+            batch, upcoming = upcoming.result(), worker.submit(prepare, start)
+            yield batch
+        yield upcoming.result()
 
 
 class _Stream(Batches):

@@ -9,9 +9,9 @@ import pytest
 from anyconv.backends import Address, Step, View
 from anyconv.backends.opencl.context import DeviceContext
 from anyconv.backends.opencl.convolution import pixel_chunks
-from anyconv.backends.opencl.crew import Crew
 from anyconv.backends.opencl.engine import OpenCLEngine
 from anyconv.backends.opencl.source import Source
+from anyconv.crew import Crew
 from anyconv.errors import DeviceError, UnsupportedError
 from anyconv.graph import FLOAT, HOST, Block, Edge
 from anyconv.ops.primitives import AVG_POOL_GRAD, CONV_WEIGHT_GRAD, MATMUL

@@ -11,9 +11,9 @@ from typing import Any
 
 import pyopencl as cl
 
+from ...crew import Crew
 from ...errors import DeviceError
 from .cache import load_binary, store_binary
-from .crew import Crew
 from .driver import driver_calls
 from .source import Source
 

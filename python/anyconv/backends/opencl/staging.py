@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from ...crew import Crew
 from ...graph import Array
-from .crew import Crew
 from .driver import driver_calls
 from .space import OpenCLSpace
 

@@ -5,6 +5,7 @@ The pools of `concurrent.futures` refuse all work once the main thread has ended
 
 from __future__ import annotations
 
+import functools
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -34,15 +35,25 @@ class Crew:
         while True:
             _call(*self._jobs.get())
 
+    def submit(self, function: Callable[[Item], Result], item: Item) -> Future[Result]:
+        if self._vacancies.acquire(blocking=False):
+            threading.Thread(target=self._serve, daemon=True).start()
+        future: Future[Result] = Future()
+        self._jobs.put((future, function, item))
+        return future
+
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """The calling thread takes the first item. No call is still running when this returns or raises."""
-        others: list[Future[Result]] = [Future() for _ in items[1:]]
+        others: list[Future[Result]] = []
         try:
-            for future, item in zip(others, items[1:], strict=True):
-                if self._vacancies.acquire(blocking=False):
-                    threading.Thread(target=self._serve, daemon=True).start()
-                self._jobs.put((future, function, item))
+            others.extend(self.submit(function, item) for item in items[1:])
             return [*map(function, items[:1]), *(future.result() for future in others)]
         except BaseException:
             wait([future for future in others if not future.cancel()])
             raise
+
+
+@functools.cache
+def background(process_id: int) -> Crew:
+    """The one thread that works ahead of training. It is keyed by process, since a forked child has none."""
+    return Crew(1)
