@@ -28,6 +28,7 @@ def export(name: str, batch: int, path: Path) -> None:
         import torch_networks
 
         return torch_networks.export(name, (batch, *NETWORKS[name]), path)
+    ac.seed(0)  # files for different batches hold the same weights
     model = getattr(ac.models, name)()
     rng = np.random.default_rng(0)
     state = model.state_dict()
