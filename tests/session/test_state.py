@@ -110,6 +110,18 @@ def test_a_session_that_has_run_works_in_a_worker_process(method):
         np.testing.assert_array_equal(pool.apply_async(session.run, (X,)).get(60), expected)
 
 
+def test_planning_leaves_the_garbage_collector_as_it_was_even_after_an_error():
+    with pytest.raises(ac.ShapeError):
+        ac.Session(convnet()).run(X[0])
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        ac.Session(convnet()).run(X)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+
+
 def test_a_trained_model_can_be_pickled():
     model = convnet()
     ac.Session(model).train_step(X, normal(2, 2, 8, 8), loss=ac.losses.MSE(), optimizer=ac.optim.Adam())

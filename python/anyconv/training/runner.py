@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -28,6 +30,18 @@ _PLANS_KEPT = 32
 def several(data: object) -> Sequence[Any]:
     """`x` or `y` as a sequence of arrays: a tuple is several, and anything else is one."""
     return () if data is None else data if isinstance(data, tuple) else (data,)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects and no garbage, so the cycle collector would only walk over them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Runner:
@@ -134,7 +148,8 @@ class Runner:
             plans = self._plans = (structure, tunings.revision, BoundedCache(_PLANS_KEPT))
 
         def make_apart() -> Planned:
-            with Tape().active():  # the caller may be a `forward` that is itself being traced
+            # A tape of its own, since the caller may be a `forward` that is itself being traced.
+            with Tape().active(), _collector_paused():
                 return make()
 
         planned: Planned = plans[2].get(key, make_apart)
