@@ -127,5 +127,8 @@ class Residents:
         _, sources, routine = refresher
         resident = [self._stored(buffer, values) for buffer in sources]
         blocks = [buffer.space.allocate(buffer.nbytes) for buffer in results]
-        routine.run(routine.bind(resident), blocks + [space.allocate(nbytes) for space, nbytes in routine.arenas])
+        arenas = [space.allocate(nbytes) for space, nbytes in routine.arenas]
+        routine.run(routine.bind(resident), blocks + arenas)
+        for space in {buffer.space for buffer in (*results, *sources)}:
+            space.finish()  # the arenas, and perhaps the kernels, are released next: no driver need defer that
         return blocks

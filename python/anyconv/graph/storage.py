@@ -47,6 +47,10 @@ class Space(ABC):
         """A new array with the block's contents, after all work that writes them."""
 
     @abstractmethod
+    def finish(self) -> None:
+        """Waits for all work on this memory that has been started."""
+
+    @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         """A new array for a caller to keep, of the kind that is native to this space."""
 
@@ -88,6 +92,9 @@ class _Host(Space):
 
     def download(self, block: Block, shape: tuple[int, ...], dtype: DType) -> Array:
         return np.ndarray(shape, dtype, block.storage, block.offset).copy()
+
+    def finish(self) -> None:
+        """Host steps are done when they return."""
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return np.empty(shape, dtype)

@@ -13,7 +13,6 @@ from .. import Address, BackendType, Buffer, Engine, Implementation, Segment, St
 from .context import DeviceContext, describe
 from .convolution import Conv2dOpenCLOp
 from .copy import strided_copy
-from .driver import driver_calls
 from .launchers import KernelLauncher, Launch
 from .libdnn.convolution import Conv2dLibDNNOp
 from .libdnn.matmul import MatmulLibDNNOp
@@ -64,8 +63,9 @@ class OpenCLEngine(Engine):
 
     def link(self, steps: Sequence[Step], addresses: Mapping[Buffer, Address]) -> Segment:
         launchers = {index: step.kernel for index, step in enumerate(steps) if isinstance(step.kernel, KernelLauncher)}
-        with driver_calls(self.name):
-            return OpenCLSegment(self.space, self._staging, steps, self._kernels(launchers), addresses)
+        kernels = self._kernels(launchers)
+        with self.space.exclusive():
+            return OpenCLSegment(self.space, self._staging, steps, kernels, addresses)
 
     def check_compiler(self) -> None:
         self.context.build(self.device, [UNIFORM_SOURCE])
@@ -78,8 +78,9 @@ class OpenCLEngine(Engine):
             self.context.build(self.device, (launch.source for launch in pending.values()))
             built, pending = pending, {}
             for index, launch in built.items():
-                kernel = self.context.kernel(self.device, launch.source, launch.name)
-                limit = self._group_limit(kernel)
+                with self.space.exclusive():
+                    kernel = self.context.kernel(self.device, launch.source, launch.name)
+                    limit = self._group_limit(kernel)
                 if launch.group[0] <= limit:
                     kernels[index] = kernel, launch
                     continue

@@ -55,7 +55,7 @@ class OpenCLSpace(Space):
                 f"{self.name} cannot allocate {nbytes:,} bytes at once; its limit is {self.largest_block:,}. Use a "
                 'smaller batch, or devices="cpu".'
             )
-        with driver_calls(self.name):
+        with self.exclusive():
             buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 4))
             # Drivers allocate at the first use. Let that be now, so that a lack of memory shows here.
             cl.enqueue_migrate_mem_objects(self.queue, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED)
@@ -64,16 +64,20 @@ class OpenCLSpace(Space):
     def upload(self, array: Array) -> Block:
         block = self.allocate(array.nbytes)
         if array.size:
-            with driver_calls(self.name):
+            with self.exclusive():
                 cl.enqueue_copy(self.queue, block.storage.buffer, array)
         return block
 
     def download(self, block: Block, shape: Shape, dtype: DType) -> Array:
         array = np.empty(shape, dtype)
         if array.size:
-            with driver_calls(self.name):
+            with self.exclusive():
                 cl.enqueue_copy(self.queue, array, block.storage.buffer, src_offset=block.offset)
         return array
+
+    def finish(self) -> None:
+        with self.exclusive():
+            self.queue.finish()
 
     def empty(self, shape: Shape, dtype: DType) -> pyopencl.array.Array:
         with self.exclusive():
@@ -91,6 +95,6 @@ class OpenCLSpace(Space):
 
     def block_of(self, array: Any) -> Block:
         if array.events:
-            with driver_calls(self.name):
+            with self.exclusive():
                 cl.enqueue_barrier(self.queue, wait_for=array.events)
         return Block(Memory(array.base_data), array.offset)
