@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import argparse
 import functools
-import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from gpu_engines import Array, Case, Loaded, anyconv_model, load_anyconv, load_torch, versions, write_weights
+from turns import new_process
 
 NETWORKS = ("resnet50", "resnet18", "mobilenet_v2")
 WORK = (("inference", 64), ("inference", 1), ("numpy", 64), ("numpy", 1), ("training", 64))
@@ -29,10 +28,6 @@ DROPOUT_TOLERANCE = 2e-2  # of the loss of a network whose dropout masks differ 
 ROUND_SECONDS = 0.2
 
 _loaded: list[Loaded] = []  # in an engine's process
-
-
-def _process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def _load(load: Callable[[Case], Loaded], case: Case) -> Array:
@@ -60,7 +55,7 @@ def _time_start(case: Case, cache: str) -> tuple[float, float]:
 def report_starts(case: Case) -> None:
     with tempfile.TemporaryDirectory() as cache:
         for which in ("first", "second"):
-            with _process() as process:
+            with new_process() as process:
                 model, session = process.submit(_time_start, case, cache).result()
             print(f"{case.network} {case.work}, {which} start: {session:.2f} s, after {model:.2f} s to make the model")
 
@@ -74,7 +69,7 @@ def main() -> int:
     options = parser.parse_args()
 
     agree = True
-    with tempfile.TemporaryDirectory() as folder, _process() as own, _process() as peer:
+    with tempfile.TemporaryDirectory() as folder, new_process() as own, new_process() as peer:
         engines = {own: functools.partial(load_anyconv, tune=options.tune), peer: functools.partial(load_torch)}
         print(f"{peer.submit(versions).result()}; median milliseconds\n")
         print(f"{'network':<14}{'work':<11}{'batch':>5}{'anyconv':>9}{'PyTorch':>9}{'speed-up':>10}{'difference':>12}")

@@ -6,34 +6,11 @@ import pytest
 from anyconv.graph import BOOL, FLOAT
 from anyconv.ops.primitives import UNIFORM
 from backends.cpu.rig import Builder, integers, map_node, record, run_all
+from backends.instructions import BINARY, UNARY
 
 SPECIAL = np.array(
     [0, -0.0, 1, -1, 0.5, -2.5, 3, 1e-30, 1e30, -1e30, 88.7, 89, -87, np.inf, -np.inf, np.nan], np.float32
 )
-
-UNARY = {
-    "neg": np.negative,
-    "abs": np.abs,
-    "floor": np.floor,
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "erf": np.vectorize(math.erf),
-}
-BINARY = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "pow": np.power,
-    "max": np.maximum,
-    "min": np.minimum,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "equal": np.equal,
-}
 
 
 def assert_function(engine, op, function, *arrays):

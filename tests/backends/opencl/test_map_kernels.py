@@ -1,35 +1,12 @@
 import numpy as np
 import pytest
-import torch
 
 from anyconv.backends.opencl.source import divisors
 from anyconv.graph import BOOL, FLOAT, INT
 from anyconv.ops.primitives import UNIFORM
+from backends.instructions import BINARY, UNARY
 from backends.opencl.rig import Rig, limited, map_of, node_of, run, small_integers, strided
 
-UNARY = {
-    "neg": np.negative,
-    "abs": np.abs,
-    "floor": np.floor,
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
-    "sigmoid": lambda x: torch.sigmoid(torch.from_numpy(x)).numpy(),
-    "erf": lambda x: torch.erf(torch.from_numpy(x)).numpy(),
-}
-BINARY = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "pow": np.power,
-    "max": np.maximum,
-    "min": np.minimum,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "equal": np.equal,
-}
 VALUES = np.array([-np.inf, -100, -3, -0.5, 0, 0.25, 1, 2, 3, 50, np.inf, np.nan], np.float32)
 
 
