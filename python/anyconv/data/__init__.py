@@ -1,8 +1,7 @@
 """Labelled images on disk, which `fit` and `evaluate` take as `x` and batch themselves."""
 
 from .cifar import CIFAR
-from .dataset import Dataset
 from .folder import ImageFolder
 from .idx import MNIST
 
-__all__ = ["CIFAR", "MNIST", "Dataset", "ImageFolder"]
+__all__ = ["CIFAR", "MNIST", "ImageFolder"]

@@ -22,7 +22,7 @@ _KINDS = {
 
 
 class CIFAR(InMemory):
-    """The CIFAR-10 or CIFAR-100 files in `root`, with the fine labels. It takes the options of `Dataset`."""
+    """The CIFAR-10 or CIFAR-100 files in `root`, with the fine labels. It takes a data set's usual options."""
 
     def __init__(self, root: PathLike, *, train: bool = True, **options: Any) -> None:
         present = {path.name for path in Path(root).iterdir()}

@@ -20,7 +20,7 @@ def _is_shown(path: Path, root: Path) -> bool:
 
 
 class ImageFolder(Dataset):
-    """`root/<class>/**/<picture>`, read when needed, so it need not fit in memory. It takes the options of `Dataset`.
+    """`root/<class>/**/<picture>`, read when needed, so it need not fit in memory. It takes a data set's usual options.
 
     A label is an index into `classes`, the folders' names in sorted order.
     """

@@ -22,7 +22,7 @@ _MAX_BYTES = 8 << 30
 
 
 class MNIST(InMemory):
-    """The training or test files in `root`, gzipped or not. It takes the options of `Dataset`."""
+    """The training or test files in `root`, gzipped or not. It takes a data set's usual options."""
 
     def __init__(self, root: PathLike, *, train: bool = True, **options: Any) -> None:
         part = "train" if train else "t10k"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..crew import background
-from ..data import Dataset
+from ..data.dataset import Dataset
 from ..errors import ShapeError
 from ..graph import Array
 from ..graph.arrays import numbers
