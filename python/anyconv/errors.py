@@ -25,6 +25,10 @@ class MissingFileError(UnreadableFileError, FileNotFoundError):
     """A model's file is not there."""
 
 
+class UnwritableFileError(Error, OSError):
+    """A file cannot be written, and is as it was."""
+
+
 class UnsupportedError(Error, NotImplementedError):
     """The request is valid, but anyconv or the chosen backend cannot carry it out."""
 

@@ -1,15 +1,17 @@
-"""How anyconv writes files, and where it keeps its own."""
+"""How anyconv reads and writes files, and where it keeps its own."""
 
 from __future__ import annotations
 
+import errno
 import os
+import stat
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .errors import MissingFileError, UnreadableFileError
-from .system import flush_to_disk, replace_file
+from .errors import DeviceError, MissingFileError, UnreadableFileError, UnwritableFileError
+from .system import flush_to_disk, replace_file, usable_memory
 
 PathLike = str | os.PathLike[str]
 
@@ -20,7 +22,7 @@ def _temporary_prefix(target: Path) -> str:
 
 def remove_leftovers(path: PathLike) -> None:
     """Of writes to `path` that were killed. Nobody else may be writing it."""
-    target = Path(path).resolve()
+    target = Path(os.path.realpath(path))
     for other in target.parent.iterdir():
         if other.name.startswith(_temporary_prefix(target)):
             other.unlink(missing_ok=True)
@@ -29,13 +31,22 @@ def remove_leftovers(path: PathLike) -> None:
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yields a temporary path to write. It replaces `path` only if the block ends well and the bytes reach the disk."""
-    target = Path(path).resolve()
-    temporary = target.with_name(f"{_temporary_prefix(target)}{os.urandom(4).hex()}.tmp")
     try:
-        temporary.touch(exist_ok=False)
+        if os.path.exists(path) and not os.path.isfile(path):
+            yield Path(path)  # a pipe or a device has no contents to keep, and must not be replaced
+        else:
+            yield from _replacing(Path(os.path.realpath(path)))
     except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else UnwritableFileError
+        raise kind(error.errno or errno.EIO, error.strerror or str(error), os.fspath(path)) from None
+
+
+def _replacing(target: Path) -> Iterator[Path]:
+    temporary = target.with_name(f"{_temporary_prefix(target)}{os.urandom(4).hex()}.tmp")
+    temporary.touch(exist_ok=False)
     try:
+        with suppress(OSError):  # there is no old file, or the file system has no permissions
+            temporary.chmod(stat.S_IMODE(target.stat().st_mode) | stat.S_IRUSR | stat.S_IWUSR)
         yield temporary
         flush_to_disk(temporary)
         replace_file(temporary, target)
@@ -53,8 +64,20 @@ def reading(path: PathLike) -> Iterator[Path]:
         raise kind(f'"{Path(path).absolute()}" cannot be read: {error.strerror}.') from None
 
 
+@contextmanager
+def fitting(path: PathLike, nbytes: int) -> Iterator[None]:
+    """For a block that holds `nbytes` of a file. A container that runs out of memory is killed, so this asks first."""
+    refusal = DeviceError(f'Reading "{path}" needs {nbytes:,} bytes, and there is not so much memory.')
+    if nbytes > usable_memory():
+        raise refusal
+    try:
+        yield
+    except MemoryError:
+        raise refusal from None
+
+
 def read_file(path: PathLike) -> bytes:
-    with reading(path) as file:
+    with reading(path) as file, fitting(file, file.stat().st_size):
         return file.read_bytes()
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from . import ops
 from .errors import ModelError
-from .graph import Array, Edge, Parameter
+from .graph import FLOAT, Array, Edge, Parameter
 from .training.optimizer import LearningRate, Optimizer
 from .training.schedules import CosineAnnealingLR, OneCycleLR, StepLR
 
@@ -21,6 +21,8 @@ __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "CosineAnnealingLR", "On
 
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum."""
+
+    _slot_names = ("momentum_buffer",)
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class SGD(Optimizer):
         lr, *gain = coefficients
         grad = self._decayed(parameter, grad)
         if self.momentum:
-            slot = self._slot(parameter, "momentum")
+            slot = self._slot(parameter, "momentum_buffer")
             velocity = self._keep(slot, slot * self.momentum + (grad * gain[0] if gain else grad))
             grad = grad + velocity * self.momentum if self.nesterov else velocity
         return parameter - grad * lr
@@ -56,6 +58,7 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """Adam. Its weight decay is added to the gradient."""
 
+    _slot_names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
     _decays_apart = False
 
     def __init__(
@@ -114,6 +117,8 @@ class AdamW(Adam):
 class Adamax(Optimizer):
     """Adam, with a decaying maximum of the gradient's size in place of its root mean square."""
 
+    _slot_names = ("exp_avg", "exp_inf")
+
     def __init__(
         self,
         lr: LearningRate = 2e-3,
@@ -141,6 +146,8 @@ class Adamax(Optimizer):
 class Adagrad(Optimizer):
     """Divides by the root of the sum of all squared gradients so far."""
 
+    _slot_names = ("sum",)
+
     def __init__(
         self,
         lr: LearningRate = 1e-2,
@@ -156,17 +163,22 @@ class Adagrad(Optimizer):
         self.lr_decay, self.eps = self._number(lr_decay, "lr_decay"), self._number(eps, "eps")
         self.initial_accumulator_value = self._number(initial_accumulator_value, "initial_accumulator_value")
 
+    def _initial(self, parameter: Parameter) -> Array:
+        return np.full(parameter.shape, self.initial_accumulator_value, FLOAT)
+
     def _coefficients(self, lr: Array, step: Array) -> Sequence[Array]:
         return [lr / (1 + (step - 1) * self.lr_decay)]
 
     def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
-        grad, old_total = self._decayed(parameter, grad), self._slot(parameter, "sum", self.initial_accumulator_value)
+        grad, old_total = self._decayed(parameter, grad), self._slot(parameter, "sum")
         total = self._keep(old_total, old_total + grad * grad)
         return parameter - coefficients[0] * grad / (ops.sqrt(total) + self.eps)
 
 
 class RMSprop(Optimizer):
     """Divides by the root of a decaying mean of the squared gradients."""
+
+    _slot_names = ("square_avg", "grad_avg", "momentum_buffer")
 
     def __init__(
         self,
@@ -193,6 +205,6 @@ class RMSprop(Optimizer):
             square = square - mean * mean
         change = grad / (ops.sqrt(square) + self.eps)
         if self.momentum:
-            velocity = self._slot(parameter, "momentum")
+            velocity = self._slot(parameter, "momentum_buffer")
             change = self._keep(velocity, velocity * self.momentum + change)
         return parameter - change * coefficients[0]

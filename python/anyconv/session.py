@@ -22,11 +22,12 @@ from .ops.functional.arguments import choice, integer
 from .randomness import checked_seed, fresh_seed
 from .spreading import Spreader
 from .training.batches import batches, validation_batches
-from .training.checkpoint import History, checked_path
+from .training.checkpoint import checked_path
 from .training.evaluation import evaluate
 from .training.loop import Callback, Fit, listed_callbacks
 from .training.objective import Loss
 from .training.optimizer import Optimizer
+from .training.progress import History
 from .training.ranks import MpiRanks, together
 from .training.runner import Runner, require_optimizer
 from .training.stopping import early_stopping

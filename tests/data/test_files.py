@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import anyconv as ac
+from anyconv import files
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, 4, 6), np.uint8)
 LABELS = np.array([3, 1, 4, 1, 5], np.uint8)
@@ -48,9 +49,12 @@ def test_idx_files_give_their_pixels_and_labels(tmp_path, name, encode):
         (gzip.compress(idx(IMAGES))[:-20], "cut off"),
         (idx(LABELS), "3-axis"),
         (idx(IMAGES[:4]), "4 train images, but 5 labels"),
-        (bytes([0, 0, 8, 3]) + b"\xff" * 12, "it must hold from 1 to"),
+        (bytes([0, 0, 8, 3]) + b"\xff" * 12, "has only 16 bytes"),
+        (gzip.compress(idx(IMAGES)[:4] + struct.pack(">3I", 5, 1 << 14, 1 << 14)), "unzip it first"),
+        (gzip.compress(idx(IMAGES) + bytes(1 << 20)), "another number of values"),
+        (idx(IMAGES[:0]), "has no values"),
     ],
-    ids=["empty", "html", "short", "short-gzip", "labels", "fewer", "huge"],
+    ids=["empty", "html", "short", "short-gzip", "labels", "fewer", "huge", "huge-gzip", "long-gzip", "no-values"],
 )
 def test_a_bad_idx_file_says_what_is_wrong(tmp_path, contents, message):
     with pytest.raises(ac.ModelError, match=message):
@@ -81,6 +85,21 @@ def test_a_bad_cifar_file_is_named(tmp_path, head, message):
     (tmp_path / "test_batch.bin").write_bytes(head + PLANES.tobytes())
     with pytest.raises(ac.ModelError, match=f"test_batch.bin.*{message}"):
         ac.data.CIFAR(tmp_path, train=False)
+
+
+def test_files_that_would_not_fit_in_memory_are_refused_unread(tmp_path, monkeypatch):
+    (mnist_folder(tmp_path) / "test_batch.bin").write_bytes(b"\0" + PLANES.tobytes())
+    monkeypatch.setattr(files, "usable_memory", lambda: 100)
+    with pytest.raises(ac.DeviceError, match="needs 120 bytes"):
+        ac.data.MNIST(tmp_path)
+    with pytest.raises(ac.DeviceError, match="needs 3,073 bytes"):
+        ac.data.CIFAR(tmp_path, train=False)
+
+
+def test_a_sliver_is_not_resized_to_gigabytes(tmp_path):
+    dataset = ac.data.MNIST(mnist_folder(tmp_path, idx(np.zeros((5, 1, 60_000), np.uint8))), resize=256)
+    with pytest.raises(ac.ShapeError, match="1x60000 cannot be resized to 256x15360000"):
+        dataset[0]
 
 
 class Sees(ac.Layer):

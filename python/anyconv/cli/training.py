@@ -27,7 +27,7 @@ from ..plot import drawing
 from ..randomness import checked_seed
 from ..saving import save
 from ..session import Session
-from ..training.checkpoint import History
+from ..training.progress import History
 from ..training.ranks import Ranks, together
 from . import classes
 from . import options as shared

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import ModelError
-from ..files import PathLike, diagnose, entries, read_file
+from ..files import PathLike, diagnose, entries, fitting, reading
 from ..graph import Array
 from .dataset import InMemory
 
@@ -30,7 +31,7 @@ class CIFAR(InMemory):
         for classes, (label_bytes, training, test) in _KINDS.items():
             names = training if train else test
             if present.issuperset(names):
-                records = np.concatenate([_records(root / name, label_bytes, classes) for name in names])
+                records = _records([root / name for name in names], label_bytes, classes)
                 images = records[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
                 super().__init__(images, records[:, label_bytes - 1], **options)
                 return
@@ -38,12 +39,25 @@ class CIFAR(InMemory):
         raise ModelError(f'"{root}" lacks {wanted}. It must be the binary version: anyconv unpickles nothing.')
 
 
-def _records(path: Path, label_bytes: int, classes: int) -> Array:
-    contents, size = read_file(path), label_bytes + _PIXEL_BYTES
-    if not contents or len(contents) % size:
-        reason = diagnose(contents) or f"its {len(contents):,} bytes are not whole records of {size:,}"
-        raise ModelError(f'"{path}" is not a whole CIFAR-{classes} file: {reason}.')
-    records = np.frombuffer(contents, np.uint8).reshape(-1, size)
-    if (largest := records[:, label_bytes - 1].max()) >= classes:
-        raise ModelError(f'"{path}" is not a CIFAR-{classes} file: it has the label {largest}.')
+def _records(paths: Sequence[Path], label_bytes: int, classes: int) -> Array:
+    """Those of all the files, each read straight into its place."""
+    size = label_bytes + _PIXEL_BYTES
+    counts = [_count(path, size, classes) for path in paths]
+    with fitting(paths[0].parent, sum(counts) * size):
+        records = np.zeros((sum(counts), size), np.uint8)
+    for path, part in zip(paths, np.split(records, np.cumsum(counts[:-1], dtype=int)), strict=True):
+        with reading(path), path.open("rb") as file:
+            if file.readinto(part.data) != part.nbytes:
+                raise ModelError(f'"{path}" was cut off while it was read.')
+        if (largest := part[:, label_bytes - 1].max()) >= classes:
+            raise ModelError(f'"{path}" is not a CIFAR-{classes} file: it has the label {largest}.')
     return records
+
+
+def _count(path: Path, record_bytes: int, classes: int) -> int:
+    with reading(path), path.open("rb") as file:
+        head, size = file.read(64), path.stat().st_size
+    if not size or size % record_bytes:
+        reason = diagnose(head) or f"its {size:,} bytes are not whole records of {record_bytes:,}"
+        raise ModelError(f'"{path}" is not a whole CIFAR-{classes} file: {reason}.')
+    return size // record_bytes

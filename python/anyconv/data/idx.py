@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
-from ..files import PathLike, diagnose, entries, reading
+from ..files import PathLike, diagnose, entries, fitting, reading
 from ..graph import Array
 from .dataset import InMemory
 
 _UNSIGNED_BYTE = 0x08
-_MAX_BYTES = 8 << 30
+# A gzipped file may unpack to the larger of these. MNIST's images grow fivefold, and a file of zeros a thousandfold.
+_MOST_GROWTH, _HARMLESS_BYTES = 100, 64 << 20
 
 
 class MNIST(InMemory):
@@ -30,7 +31,8 @@ class MNIST(InMemory):
         labels = _read(_find(root, part, "labels", 1), 1)
         if len(images) != len(labels):
             raise ModelError(f'"{root}" has {len(images):,} {part} images, but {len(labels):,} labels.')
-        super().__init__(images[..., None], labels, **options)
+        with fitting(root, images.nbytes + 9 * len(labels)):  # the labels are copied to int64
+            super().__init__(images[..., None], labels, **options)
 
 
 def _find(root: Path, part: str, kind: str, rank: int) -> Path:
@@ -45,7 +47,8 @@ def _find(root: Path, part: str, kind: str, rank: int) -> Path:
 def _read(path: Path, rank: int) -> Array:
     with reading(path), path.open("rb") as raw:
         head = raw.peek(64)
-        file = gzip.GzipFile(fileobj=raw) if head.startswith(b"\x1f\x8b") else raw  # browsers unzip, and keep the name
+        is_zipped = head.startswith(b"\x1f\x8b")  # browsers unzip, and keep the name
+        file = gzip.GzipFile(fileobj=raw) if is_zipped else raw
         try:
             header = file.read(4 + 4 * rank)
             if len(header) < 4 + 4 * rank or header[:4] != bytes([0, 0, _UNSIGNED_BYTE, rank]):
@@ -53,11 +56,22 @@ def _read(path: Path, rank: int) -> Array:
                     f'"{path}" is not an IDX file of {rank}-axis bytes: {diagnose(head) or "its header is wrong"}.'
                 )
             shape = struct.unpack(f">{rank}I", header[4:])
-            if not 0 < math.prod(shape) <= _MAX_BYTES:
-                raise ModelError(f'"{path}" declares the shape {shape}; it must hold from 1 to {_MAX_BYTES:,} values.')
-            values = file.read(math.prod(shape) + 1)
+            count = _checked_count(path, shape, is_zipped)
+            with fitting(path, count):
+                values = file.read(count + 1)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ModelError(f'"{path}" is cut off or damaged: {error}') from None
-    if len(values) != math.prod(shape):
+    if len(values) != count:
         raise ModelError(f'"{path}" declares the shape {shape}, but holds another number of values. Is it cut off?')
     return np.frombuffer(values, np.uint8).reshape(shape)
+
+
+def _checked_count(path: Path, shape: tuple[int, ...], is_zipped: bool) -> int:
+    """Nothing is allocated or unpacked on the header's word alone."""
+    count, size = math.prod(shape), path.stat().st_size
+    if not count:
+        raise ModelError(f'"{path}" declares the shape {shape}, which has no values.')
+    if count > (max(_MOST_GROWTH * size, _HARMLESS_BYTES) if is_zipped else size):
+        advice = "If it truly unpacks to so much, unzip it first." if is_zipped else "Is it cut off?"
+        raise ModelError(f'"{path}" declares the shape {shape}, but has only {size:,} bytes. {advice}')
+    return count

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ModelError, UnsupportedError
+from ..errors import ModelError, ShapeError, UnsupportedError
 from ..files import diagnose
 from ..graph import Array
 
 SUFFIXES = frozenset(".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split())  # noqa: SIM905
 COLOURS = ("rgb", "bgr", "grey")
+_MOST_PIXELS = 1 << 28
 
 
 def _pillow() -> Any:
@@ -81,5 +82,7 @@ def resized(image: Array, size: tuple[int, ...]) -> Array:
     pillow, (height, width, channels) = _pillow(), image.shape
     if len(size) == 1:
         size = tuple(size[0] * side // min(height, width) for side in (height, width))
+    if size[0] * size[1] > _MOST_PIXELS:  # as a sliver would be, whose shorter side is stretched
+        raise ShapeError(f"A picture of {height}x{width} cannot be resized to {size[0]}x{size[1]}: that is too large.")
     picture = pillow.Image.fromarray(image[..., 0] if channels == 1 else image)
     return np.asarray(picture.resize(size[::-1], pillow.Image.Resampling.BILINEAR)).reshape(*size, channels)

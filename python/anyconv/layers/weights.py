@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
-from ..files import PathLike, atomic_write, diagnose, read_file
+from ..files import PathLike, atomic_write, diagnose, fitting, read_file
 from ..graph import Array, State, assign, value_for
 
 _TYPES = {
@@ -50,12 +51,19 @@ def load(states: Mapping[str, State], source: Mapping[str, Any] | PathLike, *, s
 
 
 def read_safetensors(path: PathLike) -> dict[str, Array]:
+    return read_safetensors_with_metadata(path)[0]
+
+
+def read_safetensors_with_metadata(path: PathLike) -> tuple[dict[str, Array], dict[str, str]]:
     import safetensors
 
     contents = read_file(path)
     try:
-        tensors = safetensors.deserialize(contents)
-    except safetensors.SafetensorError as error:
+        with fitting(path, 2 * len(contents)):
+            tensors = safetensors.deserialize(contents)
+        # The library gives the metadata only of a file that it opens, and by now that may be another one.
+        header = json.loads(contents[8 : 8 + int.from_bytes(contents[:8], "little")])
+    except (safetensors.SafetensorError, ValueError) as error:
         raise ModelError(f'"{path}" is not a whole safetensors file: {diagnose(contents) or error}.') from None
     arrays = {}
     for name, tensor in tensors:
@@ -65,8 +73,11 @@ def read_safetensors(path: PathLike) -> dict[str, Array]:
             flat = np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]])
         else:
             raise ModelError(f'"{name}" in "{path}" has the type {tensor["dtype"]}, which is not supported.')
-        arrays[name] = flat.reshape(tensor["shape"])
-    return arrays
+        try:
+            arrays[name] = flat.reshape(tensor["shape"])
+        except ValueError as error:
+            raise ModelError(f'"{name}" in "{path}" has a shape that no array can have: {error}') from None
+    return arrays, header.get("__metadata__") or {}
 
 
 def write_safetensors(path: PathLike, arrays: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -14,10 +15,10 @@ from ..errors import ModelError
 from ..graph import is_trainable
 from . import checkpoint as checkpoints
 from .batches import Batches
-from .checkpoint import History, Progress
 from .evaluation import validate
 from .objective import Loss
 from .optimizer import Optimizer
+from .progress import History, Progress
 from .ranks import MpiRanks, Ranks
 from .runner import Runner
 from .stopping import EarlyStopping
@@ -51,7 +52,7 @@ class Fit:
     def _start(self, seed: int, path: Path | None) -> Progress:
         """Rank 0 alone reads the checkpoint, and the others start from all that it has."""
         model, ranks, progress = self.runner.model, self.ranks, Progress(seed)
-        if path is not None and path.exists():
+        if path is not None and os.path.exists(path):
             progress = checkpoints.load(path, model, self.optimizer)
         if path is not None and progress.epochs < self.epochs:
             checkpoints.prepare_folder(path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import ops
 from ..errors import ModelError
-from ..graph import FLOAT, Array, Edge, Origin, Parameter, State, current_tape
+from ..graph import FLOAT, Array, Edge, Origin, Parameter, State, Value, current_tape
 from ..layers.weights import some
 from ..ops.functional.arguments import real
 from ..ops.primitives.views import reshape, take
@@ -37,6 +37,8 @@ class Optimizer:
     coefficients for each parameter. So a schedule causes no replanning.
     """
 
+    _slot_names: tuple[str, ...] = ()  # all that it may keep for a parameter. Checkpoints store these, PyTorch's names.
+
     def __init__(
         self, lr: LearningRate, weight_decay: float, lr_scale: Mapping[str, float] | None, clip_norm: float | None
     ) -> None:
@@ -60,11 +62,21 @@ class Optimizer:
     def _decayed(self, parameter: Parameter, grad: Edge) -> Edge:
         return grad + parameter * self.weight_decay if self.weight_decay else grad
 
-    def _slot(self, parameter: Parameter, name: str, initial: float = 0) -> State:
+    def _slot(self, parameter: Parameter, name: str) -> State:
         slots = self._slots.setdefault(parameter, {})
-        if name not in slots:
-            slots[name] = State(np.broadcast_to(np.float32(initial), parameter.shape))
-        return slots[name]
+        return slots[name] if name in slots else slots.setdefault(name, State(self._initial(parameter)))
+
+    def _initial(self, parameter: Parameter) -> Array:
+        """What its slots hold before the first step."""
+        return np.zeros(parameter.shape, FLOAT)
+
+    def _fresh_slots(self, parameters: Iterable[Parameter]) -> dict[State, Value]:
+        """Assigning these makes it forget the parameters' past. Plans keep using the same slots."""
+        return {
+            slot: Value.of(self._initial(parameter))
+            for parameter in parameters
+            for slot in self._slots.get(parameter, {}).values()
+        }
 
     @staticmethod
     def _keep(slot: State, value: Edge) -> Edge:

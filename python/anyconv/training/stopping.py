@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..errors import ModelError
 from ..layers.layer import Layer
 from ..ops.functional.arguments import choice, integer
-from .checkpoint import Best, Progress
+from .progress import Best, Progress
 
 _SIGNS = {"val_loss": 1, "val_accuracy": -1, "loss": 1}  # with its sign, less is better
 
