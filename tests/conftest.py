@@ -35,6 +35,13 @@ def quick_builds(monkeypatch):
     monkeypatch.setattr(context, "_options", options)
 
 
+@pytest.fixture
+def quick_tile_builds(request):
+    """`quick_builds`, where the test's place is LIBDNN."""
+    if "place" in request.fixturenames and request.getfixturevalue("place").backend == "libdnn":
+        request.getfixturevalue("quick_builds")
+
+
 @pytest.fixture(params=PLACES, ids=lambda place: place.name)
 def place(request):
     return request.param

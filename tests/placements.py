@@ -35,6 +35,10 @@ class Place:
     backend: str
     share: float = 1.0  # of a test's random cases, where each is slow to compile
 
+    @property
+    def is_opencl(self):
+        return self.device is opencl_device
+
     def cases(self, count):
         return range(max(1, round(count * self.share)))
 
@@ -52,3 +56,6 @@ PLACES = [
     Place("opencl", opencl_device, "opencl", share=0.2),
     Place("libdnn", opencl_device, "libdnn", share=0.2),
 ]
+
+# One place for each backend, with the best instruction set, for tests that are slow and ask nothing of the kernels.
+BACKENDS = [PLACES[0], Place("avx", ac.CPUDevice, "avx"), Place("nnpack", ac.CPUDevice, "nnpack"), *PLACES[-2:]]

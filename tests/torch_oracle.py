@@ -61,6 +61,24 @@ def of_function(function):
     return build
 
 
+def wired(wiring):
+    """A `build` for `wiring(self, F, x)`, with two convolutions and two BatchNorms to use."""
+
+    def build(nn):
+        class Wired(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.a, self.b = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 3, padding=1, bias=False)
+                self.norm_a, self.norm_b = nn.BatchNorm2d(8), nn.BatchNorm2d(8)
+
+            def forward(self, x):
+                return wiring(self, nn.F, x)
+
+        return Wired()
+
+    return build
+
+
 def check(build, *inputs, place=None, tolerance=TOLERANCE, **options):
     ours, theirs = twins(build)
     session = place.session(ours, **options) if place else ac.Session(ours, **options)

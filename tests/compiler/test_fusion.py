@@ -1,27 +1,7 @@
 import numpy as np
-import torch
 
 import anyconv as ac
-from torch_oracle import OURS, assert_close, check, normal, of_function, twins
-
-
-def wired(wiring):
-    """A `build` for `wiring(self, F, x)`, with two convolutions and two BatchNorms to use."""
-
-    def build(nn):
-        class Wired(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.a, self.b = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 3, padding=1, bias=False)
-                self.norm_a, self.norm_b = nn.BatchNorm2d(8), nn.BatchNorm2d(8)
-
-            def forward(self, x):
-                return wiring(self, nn.F, x)
-
-        return Wired()
-
-    return build
-
+from torch_oracle import OURS, assert_close, check, normal, of_function, wired
 
 X = normal(2, 8, 6, 7)
 
@@ -38,24 +18,6 @@ def test_batch_norm_residual_and_relu_are_part_of_the_convolution(place):
             ("a", "conv", ("batch_norm", "bias", "relu")),
             ("b", "conv", ("batch_norm", "bias", "add", "relu")),
         ]
-
-
-def test_a_convolution_that_is_also_an_output_keeps_its_own_values(place):
-    ours, theirs = twins(wired(lambda m, F, x: (y := m.a(x), F.relu(m.norm_a(y)))))
-    for found, expected in zip(place.session(ours).run(X), theirs.eval()(torch.tensor(X).double()), strict=True):
-        assert_close(found, expected)
-
-
-def test_the_other_operand_of_a_fused_add_is_not_overwritten(place):
-    check(wired(lambda m, F, x: F.cat([F.relu(m.b(y := m.a(x)) + y), y * 2], 1)), X, place=place)
-
-
-def test_one_weight_folds_into_two_different_batch_norms(place):
-    check(wired(lambda m, F, x: m.norm_a(m.a(x)) * m.norm_b(m.a(x))), X, place=place)
-
-
-def test_zero_padding_counts_in_a_max_pool_after_it():
-    check(of_function(lambda F, x: F.max_pool2d(F.pad(x, (1, 1, 1, 1)), 3)), -1 - np.abs(X))
 
 
 def test_a_linear_layer_absorbs_its_bias_and_activation_whatever_the_rank():

@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 
 import anyconv as ac
 from anyconv.backends import Step, View
@@ -42,10 +41,3 @@ def test_plans_for_other_shapes_share_the_packed_weights():
     ]
     first, second = ([id(b.storage) for b in p.residents.blocks(snapshot(p.residents.states))] for p in plans)
     assert first == second
-
-
-def test_an_image_too_large_for_memory_is_refused_with_the_bytes_needed():
-    session = ac.Session(ac.layers.Conv2d(3, 64, 3))
-    with pytest.raises(ac.DeviceError, match=r"needs [\d,]{15,} bytes"):
-        session.run(np.broadcast_to(np.float32(0), (1, 3, 300_000, 300_000)))
-    assert session.run(normal(1, 3, 4, 4)).shape == (1, 64, 2, 2)

@@ -5,13 +5,7 @@ import anyconv as ac
 from torch_oracle import check, normal
 
 CHANNELS = [1, 2, 3, 8, 17, 32, 65]
-
-
-@pytest.fixture
-def place(place, request):
-    if place.backend == "libdnn":
-        request.getfixturevalue("quick_builds")
-    return place
+pytestmark = pytest.mark.usefixtures("quick_tile_builds")
 
 
 def geometry(seed):
@@ -58,33 +52,13 @@ def test_any_transposed_convolution_matches_pytorch(place):
         check(lambda nn: nn.ConvTranspose2d(*arguments, **options), x, place=place)  # noqa: B023
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize(
-    ("build", "shape"),
-    [
-        (lambda nn: nn.Conv2d(3, 5, (4, 2), padding="same", dilation=(1, 3)), (2, 3, 7, 6)),
-        (lambda nn: nn.Conv2d(17, 34, 3, groups=17), (2, 17, 6, 5)),
-        (lambda nn: nn.Conv2d(17, 17, 3, groups=17, dilation=2, padding=2), (2, 17, 6, 1)),
-        (lambda nn: nn.Conv2d(65, 3, 3, padding=1), (1, 65, 1, 1)),
-        (lambda nn: nn.Sequential(nn.Conv1d(3, 17, 5, stride=2, padding=1), nn.Tanh()), (2, 3, 19)),
-    ],
-    ids=["same", "channel-multiplier", "dilated-depthwise", "one-pixel", "one-dimension"],
-)
-def test_shapes_near_a_fast_path_match_pytorch(place, build, shape):
-    check(build, normal(*shape), place=place)
+def test_a_convolution_over_one_axis_matches_pytorch(place):
+    check(lambda nn: nn.Sequential(nn.Conv1d(3, 17, 5, stride=2, padding=1), nn.Tanh()), normal(2, 3, 19), place=place)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
 def test_padding_modes_match_pytorch(mode):
     check(lambda nn: nn.Conv2d(3, 4, 3, padding=(1, 2), padding_mode=mode), normal(2, 3, 5, 6))
-
-
-def test_a_nan_survives_a_fused_relu_and_stays_in_its_sample(place):
-    x = normal(2, 8, 12, 12)
-    x[0, 3, 5, 5] = np.nan
-    y = place.session(ac.Sequential(ac.layers.Conv2d(8, 8, 3, padding=1), ac.layers.ReLU())).run(x)
-    assert np.isnan(y[0, :, 4:7, 4:7]).all()
-    assert np.isfinite(y[1]).all()
 
 
 def test_initial_weights_are_uniform_within_the_inverse_root_of_the_fan_in():

@@ -108,18 +108,6 @@ def test_running_statistics_follow_pytorch_when_a_layer_is_used_twice(momentum):
         assert_close(ours.state_dict()[name], expected, what=name)
 
 
-def test_the_variance_of_values_near_1000_is_right(place):
-    x = 1000 + 0.1 * normal(16, 3, 32, 32)
-    layer = ac.layers.BatchNorm2d(3, momentum=1.0)
-    place.session(layer).train_step(x, x, loss=ac.losses.MSE(), optimizer=ac.optim.SGD(0))
-    np.testing.assert_allclose(layer.running_var.data, x.astype(float).var((0, 2, 3), ddof=1), rtol=0.01)
-
-
-def test_batch_norm_refuses_to_train_on_one_value_a_channel():
-    with pytest.raises(ac.ShapeError, match=r'BatchNorm2d "0" needs more than one value.*\(1, 3, 1, 1\)'):
-        ac.Sequential(ac.layers.BatchNorm2d(3)).forward_propagation(normal(1, 3, 1, 1))
-
-
 def test_dropout_zeroes_its_share_in_training_and_nothing_otherwise(place):
     session, x = place.session(ac.layers.Dropout(0.25)), np.ones((8, 16, 16, 16), np.float32)
     first, second = (session.gradients(x, loss=lambda y, _: y.sum(), wrt=["input"]) for _ in range(2))

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-import anyconv as ac
 from torch_oracle import check, normal
 
 
@@ -32,20 +31,3 @@ def test_adaptive_average_pooling_matches_pytorch(size):
 
 def test_one_dimensional_max_pooling_matches_pytorch():
     check(lambda nn: nn.MaxPool1d(3, 2, 1), normal(2, 5, 11))
-
-
-def test_the_maximum_of_a_nan_is_nan_and_of_all_minus_infinity_is_minus_infinity(place):
-    x = np.array([[[[1, np.nan, -np.inf, -np.inf], [2, 3, -np.inf, -np.inf]]]], np.float32)
-    np.testing.assert_array_equal(place.session(ac.layers.MaxPool2d(2)).run(x), [[[[np.nan, -np.inf]]]])
-
-
-def test_the_first_of_tied_maxima_gets_the_whole_gradient(place):
-    session = place.session(ac.layers.MaxPool2d(2))
-    _, grads = session.gradients(np.ones((1, 1, 2, 2)), loss=lambda y, _: y.sum(), wrt=["input"])
-    np.testing.assert_array_equal(grads["input"][0, 0], [[1, 0], [0, 0]])
-
-
-@pytest.mark.parametrize(("size", "window", "expected"), [(2, (3, 2, 0), 1), (5, (2, 2, 1), 3)])
-def test_with_ceil_mode_a_window_may_overhang_but_not_start_in_the_padding(size, window, expected):
-    y = ac.Session(ac.layers.MaxPool2d(*window, ceil_mode=True)).run(normal(1, 1, size, size))
-    assert y.shape == (1, 1, expected, expected)

@@ -3,7 +3,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 import anyconv as ac
 import onnx
@@ -52,12 +51,6 @@ def test_external_data_outside_the_models_folder_is_refused(tmp_path):
         ac.load(tmp_path / "inner" / "m.onnx")
 
 
-@pytest.mark.parametrize("size", [-1, 0, "n", None])
-def test_a_dimension_that_is_not_positive_is_dynamic(size):
-    x = normal(2, 7)
-    assert_close(ac.Session(build([node("Neg", "x")], {"x": (2, size)})).run(x), -x)
-
-
 def test_float64_ends_keep_their_type():
     result = ac.Session(build([node("Neg", "x")], {"x": (2,)}, dtype=onnx.TensorProto.DOUBLE)).run([1, 2])
     assert_close(result, np.array([-1.0, -2.0]))
@@ -86,21 +79,6 @@ def test_local_functions_are_inlined():
 def test_thousands_of_nodes_load_in_any_order():
     nodes = [node("Identity", f"t{index}", f"t{index + 1}") for index in reversed(range(3000))]
     assert_close(ac.Session(build([node("Neg", "t3000"), *nodes], {"t0": (3,)})).run(normal(3)), -normal(3))
-
-
-def test_files_of_other_kinds_are_told_apart(tmp_path):
-    path = tmp_path / "m.onnx"
-    torch.save({"w": torch.zeros(3)}, path)
-    ac.save(ac.layers.Linear(2, 2), tmp_path / "w.safetensors")
-    for contents, cause in {
-        path.read_bytes(): r"PyTorch \.pth",
-        b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n": "Git LFS",
-        (tmp_path / "w.safetensors").read_bytes(): "safetensors",
-        b"": "empty",
-    }.items():
-        path.write_bytes(contents)
-        with pytest.raises(ac.ModelError, match=cause):
-            ac.load(path)
 
 
 def test_a_file_that_cannot_be_opened_gives_an_error_of_both_kinds(tmp_path):

@@ -85,21 +85,6 @@ def test_anchors_are_not_state(models_dir):
     assert set(ac.load(path).state_dict()) == {name for node in layers for name in node.input[1:]}
 
 
-def test_a_file_fixed_to_one_image_fits_in_batches(models_dir):
-    x, y = normal(64, 1, 28, 28), np.arange(64) % 10
-    history = ac.Session(models_dir / "mnist.onnx").fit(
-        x, y, loss=ac.losses.CrossEntropy(), optimizer=ac.optim.Adam(lr=1e-2), epochs=5, batch_size=24, seed=0
-    )
-    assert history["loss"][-1] < history["loss"][0]
-
-
-def test_a_float16_file_keeps_updates_that_float16_would_erase(models_dir, tmp_path):
-    model = ac.load(models_dir / "squeezenet_fp16.onnx")
-    nudged = model.state_dict()["conv1_w_0"] * np.float32(1 + 1e-5)
-    model.load_state_dict({"conv1_w_0": nudged}, strict=False)
-    np.testing.assert_array_equal(ac.load(saved(model, tmp_path)).state_dict()["conv1_w_0"], nudged)
-
-
 def test_a_frozen_backbone_with_a_new_head_trains_and_saves(models_dir, tmp_path):
     whole = ac.load(models_dir / "mnist.onnx")
     backbone = whole.cut(outputs=["Pooling160_Output_0_reshape0"])

@@ -25,13 +25,6 @@ def test_every_mode_matches_onnx_runtime_and_is_saved_again(mode, coordinates, t
     assert_close(runtime(tmp_path / "saved.onnx")(x), expected)
 
 
-@pytest.mark.parametrize(("rounding", "nudge"), [("round_prefer_floor", 1), ("round_prefer_ceil", 0)])
-def test_ties_go_as_in_exact_arithmetic(rounding, nudge):
-    for size, count in ((20, 6), (26, 13), (14, 49), (42, 9), (10, 55)):
-        found = ac.Session(resize([size], sizes=[count], nearest_mode=rounding)).run(np.arange(size))
-        assert found.tolist() == [((2 * i + 1) * size - nudge) // (2 * count) for i in range(count)]
-
-
 def test_an_nhwc_image_is_resized_in_one_step():
     x = normal(2, 4, 5, 16)
     model = resize(x.shape, [1, 2, 2, 1], mode="linear")

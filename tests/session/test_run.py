@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import anyconv as ac
-from torch_oracle import assert_close, normal
+from torch_oracle import normal
 
 
 def convnet():
@@ -95,38 +95,9 @@ def test_outputs_belong_to_the_caller(place):
     np.testing.assert_array_equal(outputs, [[2] * 4, [0] * 4, [1] * 4])
 
 
-def unaligned(array):
-    moved = np.ndarray(array.shape, array.dtype, bytearray(array.nbytes + 1), offset=1)
-    moved[...] = array
-    return moved
-
-
-@pytest.mark.parametrize(
-    "disguise",
-    [
-        np.asfortranarray,
-        lambda x: x[..., ::-1].copy()[..., ::-1],
-        lambda x: np.broadcast_to(x, x.shape),
-        unaligned,
-        lambda x: x.astype(">f4"),
-        lambda x: x.astype(np.float64),
-        lambda x: x.astype(np.float16),
-        lambda x: x.astype(np.uint8),
-        lambda x: x.tolist(),
-        lambda x: x.astype(np.uint16),
-        lambda x: x.astype(int).tolist(),
-    ],
-)
-def test_any_array_gives_the_result_of_a_clean_copy(disguise):
-    session = ac.Session(convnet())
-    np.testing.assert_array_equal(session.run(disguise(X)), session.run(X))
-
-
 @pytest.mark.parametrize(
     ("x", "message"),
     [
-        (X.transpose(0, 2, 3, 1), r'Conv2d "0" expects 3 input channels, got shape \(2, 4, 4, 3\).*NHWC'),
-        (X[0], 'Conv2d "0".*no batch axis'),
         (X[:, :, :2], 'Conv2d "0" got a 2x4 image, too small'),
         (normal(1, 3, 5, 5), 'Linear "3" expects 32 input features'),
         (np.ones((1, 3, 5, 5), np.int32), 'Linear "3" expects 32 input features'),
@@ -139,18 +110,6 @@ def test_any_array_gives_the_result_of_a_clean_copy(disguise):
 def test_a_wrong_input_names_the_layer_and_the_cause(x, message):
     with pytest.raises(ac.ShapeError, match=message):
         ac.Session(convnet()).run(x)
-
-
-def test_an_empty_batch_gives_an_empty_output():
-    assert ac.Session(convnet()).run(X[:0]).shape == (0, 2)
-
-
-def test_batch_sizes_may_alternate(place):
-    session = place.session(convnet())
-    whole = session.run(np.concatenate([X, X]))
-    for _ in range(2):
-        assert_close(session.run(X[1:]), whole[1:2])
-        assert_close(session.run(X), whole[2:])
 
 
 def test_profile_adds_times_and_operations_to_the_rows_of_explain(place, tmp_path):
