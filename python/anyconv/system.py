@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from . import _native
+from ._native import cores, memory_bytes
 
 _WAITS_FOR_READERS = (0.01, 0.04, 0.15, 0.8) if sys.platform == "win32" else ()  # seconds
 
@@ -20,11 +20,11 @@ _WAITS_FOR_READERS = (0.01, 0.04, 0.15, 0.8) if sys.platform == "win32" else () 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may run on, within its cgroup's quota. A core's hardware threads count once."""
     if sys.platform != "linux":
-        return _native.cores()
+        return cores()
     cpus = root / "sys/devices/system/cpu"
-    cores = {_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)}
+    distinct = {_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)}
     quotas = _cgroup_limits(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
-    return min([len(cores), *(math.ceil(quota / period) for quota, period in quotas)])
+    return min([len(distinct), *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def affinity_mask() -> int:
@@ -36,7 +36,7 @@ def affinity_mask() -> int:
 def usable_memory(root: Path = Path("/")) -> int:
     """In bytes. Beyond its cgroup's limit a process is killed, and not refused."""
     limits = _cgroup_limits(root, "memory", ("memory.limit_in_bytes",))
-    return min([_native.memory_bytes(), *(limit for (limit,) in limits)])
+    return min([memory_bytes(), *(limit for (limit,) in limits)])
 
 
 def _cgroup_limits(root: Path, controller: str, version_1_files: tuple[str, ...]) -> Iterator[list[int]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from ... import _native
+from ..._native import Driver, DriverError
 from ...errors import DeviceError
 from ...system import linked_library
 
@@ -38,7 +38,7 @@ def driver_calls(device: str) -> Iterator[None]:
     check_process()
     try:
         yield
-    except (cl.Error, _native.DriverError) as error:
+    except (cl.Error, DriverError) as error:
         code = error.code if isinstance(error, cl.Error) else error.args[1]
         if code in _OUT_OF_MEMORY:
             raise DeviceError(
@@ -52,10 +52,10 @@ def driver_calls(device: str) -> Iterator[None]:
 
 
 @functools.cache
-def native_driver() -> _native.Driver:
+def native_driver() -> Driver:
     """The functions of the OpenCL library that pyopencl uses."""
     library = linked_library(cl._cl.__file__, "OpenCL.dll")
-    return _native.Driver(lambda name: ctypes.cast(library[name], ctypes.c_void_p).value)
+    return Driver(lambda name: ctypes.cast(library[name], ctypes.c_void_p).value)
 
 
 def is_gpu(device: cl.Device) -> bool:
