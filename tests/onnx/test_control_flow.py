@@ -136,8 +136,8 @@ def test_a_missing_operator_in_a_function_is_named_with_its_call():
     ("functions", "cause"),
     [
         ({"F0": [local("F1")], "F1": [local("F0")]}, "calls itself"),
-        ({f"F{i}": [local(f"F{i + 1}", "a", "h"), local(f"F{i + 1}", "h")] for i in range(50)}, "expand to"),
-        ({f"F{i}": [local(f"F{i + 1}")] for i in range(2000)}, "calls deep"),
+        ({f"F{i}": [local(f"F{i + 1}", "a", "h"), local(f"F{i + 1}", "h")] for i in range(50)}, "limit for nodes"),
+        ({f"F{i}": [local(f"F{i + 1}")] for i in range(2000)}, "limit for nested functions"),
     ],
 )
 def test_functions_without_end_are_refused(functions, cause):

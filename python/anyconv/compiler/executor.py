@@ -58,7 +58,7 @@ class Executor:
         finally:
             self._idle_arenas.append(arenas)
         if plan.tail is not None:
-            outputs = plan.tail.finish(outputs, binding.for_tail, self)[0]
+            outputs = plan.tail.finish(outputs, binding.for_tail, self.run)[0]
         values = {}
         for update in plan.updates:
             state, (storage, offset, lease) = update.state, stores[update.store]
@@ -77,7 +77,7 @@ class Executor:
             end = time.perf_counter() + seconds
             while len(runs) < 3 or (len(runs) < 25 and time.perf_counter() < end):
                 steps = plan.routine.time(binding.bound, blocks)
-                runs.append([*steps, *plan.tail.finish(outputs, binding.for_tail, self)[1]] if plan.tail else steps)
+                runs.append([*steps, *plan.tail.finish(outputs, binding.for_tail, self.run)[1]] if plan.tail else steps)
         finally:
             self._idle_arenas.append(arenas)
         medians = np.median(runs, axis=0).tolist()

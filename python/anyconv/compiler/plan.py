@@ -62,7 +62,7 @@ class Plan:
     updates: Sequence[Update]
     rows: Sequence[Row]
     flops: Sequence[int]
-    tail: Tail | None = None  # turns the routine's outputs into the computation's, and has the last rows
+    tail: Tail[Plan] | None = None  # turns the routine's outputs into the computation's, and has the last rows
 
 
 def choose(computation: Computation, placement: Placement) -> tuple[Graph, Container[Edge], dict[Node, Choice]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -15,11 +15,10 @@ from ..ops.primitives.views import permute
 from .cache import BoundedCache
 from .table import Row
 
-if TYPE_CHECKING:
-    from .executor import Executor
-    from .plan import Plan
-
 _KERNELS_KEPT = 64
+
+Plan = TypeVar("Plan")  # which has the Tail, and so is defined later
+Run = Callable[[Plan, Sequence[Array]], tuple[list[Array], object]]
 
 
 def tail_nodes(nodes: Sequence[Node], outputs: Sequence[Edge]) -> list[Node]:
@@ -34,7 +33,7 @@ def planned_outputs(nodes: Sequence[Node], outputs: Sequence[Edge]) -> list[Edge
     return [*(edge for edge in outputs if not isinstance(edge, Deferred)), *read]
 
 
-class Tail:
+class Tail(Generic[Plan]):
     """Operators on Constants fold in NumPy. A primitive with no NumPy form, such as a convolution, takes a host kernel
     from `plan_alone`."""
 
@@ -45,13 +44,13 @@ class Tail:
         self.rows = [Row(node.origin.layer, node.op.name, HOST.name, None, "numpy", node.parts) for node in nodes]
 
     def finish(
-        self, planned: Sequence[Array], weights: Sequence[Value], executor: Executor
+        self, planned: Sequence[Array], weights: Sequence[Value], run: Run[Plan]
     ) -> tuple[list[Array], list[float]]:
         """All outputs, given the arrays of `planned_outputs` and the values of `states`; and each row's seconds."""
         arrays, values, seconds = iter(planned), iter(weights), []
         ready = [None if isinstance(edge, Deferred) else next(arrays) for edge in self._outputs]
         found: dict[Edge, Array] = {}
-        with Tape(compute=partial(self._compute, executor)).active():
+        with Tape(compute=partial(self._compute, run)).active():
             for node in self._nodes:
                 start = time.perf_counter()
                 given = [next(values).array if isinstance(edge, State) else next(arrays) for edge in node.inputs]
@@ -60,7 +59,7 @@ class Tail:
         pairs = zip(self._outputs, ready, strict=True)  # a result may be a view of a constant, so it is copied
         return [np.array(found[edge], order="C") if array is None else array for edge, array in pairs], seconds
 
-    def _compute(self, executor: Executor, node: Node) -> tuple[Edge, ...]:
+    def _compute(self, run: Run[Plan], node: Node) -> tuple[Edge, ...]:
         """An operand that is a transposed view, as most weights of a Gemm are, is read where it lies."""
         views = [edge.array for edge in node.inputs if isinstance(edge, Constant)]
         orders = [tuple(sorted(range(view.ndim), key=lambda axis: -view.strides[axis])) for view in views]
@@ -68,7 +67,7 @@ class Tail:
         attrs = [value if isinstance(value, Hashable) else repr(value) for value in node.attrs.values()]
         key = (node.op, *attrs, *orders, *((array.shape, array.dtype) for array in arrays))
         plan = self._kernels.get(key, partial(self._plan, node, arrays, orders))
-        return tuple(map(Constant, executor.run(plan, arrays)[0]))
+        return tuple(map(Constant, run(plan, arrays)[0]))
 
     def _plan(self, node: Node, arrays: Sequence[Array], orders: Sequence[tuple[int, ...]]) -> Plan:
         inputs = [Edge(array.shape, array.dtype) for array in arrays]

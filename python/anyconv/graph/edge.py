@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import ModelError
 from .arrays import BOOL, FLOAT, INT, Array, DType, edge_type, numbers
 from .indexing import parse_index
+from .limits import UNCOUNTED_BYTES, require_rank
 from .tape import active_tape, shape_error, subject
 
 if TYPE_CHECKING:
@@ -217,6 +218,8 @@ class Constant(Edge):
     def __init__(self, array: Array) -> None:
         super().__init__(array.shape, array.dtype)
         self.array = array
+        if array.nbytes > UNCOUNTED_BYTES and (tape := active_tape()) is not None:
+            tape.folded.add(tape.origin, array)
 
 
 class Invariant(Edge):
@@ -232,6 +235,7 @@ def as_edge(operand: object, dtype: DType | None = None) -> Edge:
     if isinstance(operand, (list, tuple)) and not operand:
         return Constant(np.zeros(0, dtype or INT))
     array = _operand(operand)
+    require_rank(subject(), array.ndim)
     with np.errstate(over="ignore"):
         return Constant(array.astype(dtype or edge_type(array.dtype)))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import DeviceError
 from .edge import OPERATORS, as_edge
 from .tape import current_tape
 
@@ -31,6 +32,8 @@ class Operator:
         try:
             edges = [None if operand is None and index else as_edge(operand) for index, operand in enumerate(inputs)]
             return self.function(*edges, **attrs)
+        except MemoryError as error:  # within the limits, but not within this process's memory
+            raise DeviceError(f"{tape.origin} makes a constant that the host cannot allocate.") from error
         finally:
             tape.label = outer
 

@@ -9,21 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ModelError
-from .arrays import Array, DType
 from .edge import Constant, Edge, Spec
+from .limits import MAX_NODES, require_constant, require_nodes, require_shape
 from .node import Node
-from .tape import current_tape, subject
-
-MAX_CONSTANT_BYTES = 2**31  # as many as an ONNX file can hold
-
-
-def require_sane_size(count: float, dtype: DType, *sources: Array) -> None:
-    """That a few numbers in a damaged file do not become a constant that fills the memory."""
-    if not count * dtype.itemsize <= MAX_CONSTANT_BYTES and not any(count <= source.size for source in sources):
-        raise ModelError(
-            f"{subject()} makes a constant of {count:,} elements; at most {MAX_CONSTANT_BYTES:,} bytes are allowed."
-        )
+from .tape import current_tape
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,24 +38,30 @@ class Primitive:
         return self.apply(*inputs, **attrs)[0]
 
     def apply(self, *inputs: Edge, **attrs: Any) -> tuple[Edge, ...]:
-        inferred = self.infer(*inputs, **attrs)
+        inferred, tape = self.infer(*inputs, **attrs), current_tape()
+        tape.applied += 1
+        if tape.applied > MAX_NODES:
+            require_nodes(tape.origin, tape.applied)
+        for spec in (inferred,) if isinstance(inferred, Spec) else inferred:
+            require_shape(tape.origin, spec.shape)
         if isinstance(inferred, Spec) and 0 in inferred.shape:  # so no kernel ever meets an empty tensor
             return (Constant(np.zeros(*inferred)),)
         if isinstance(inferred, Spec) and self.evaluate is not None and isinstance(inputs[0], Constant):
             arrays = [edge.array for edge in inputs if isinstance(edge, Constant)]
             if len(arrays) == len(inputs):
-                require_sane_size(math.prod(inferred.shape), inferred.dtype, *arrays)
+                require_constant(tape.origin, math.prod(inferred.shape), inferred.dtype, *arrays)
                 with np.errstate(all="ignore"):
                     return (Constant(np.asarray(self.evaluate(*arrays, **attrs), inferred.dtype)),)
         if self.expand is not None and all(isinstance(edge, Constant) for edge in inputs):
             expanded = self.expand(*inputs, **attrs)
             return (expanded,) if isinstance(expanded, Edge) else tuple(expanded)
         outputs = (Edge(*inferred),) if isinstance(inferred, Spec) else tuple(Edge(*spec) for spec in inferred)
-        tape = current_tape()
         node = Node(self, inputs, outputs, attrs, tape.origin, (tape.label or self.name,))
         if tape.compute is not None:
             return tape.compute(node)
         tape.nodes.append(node)
+        for edge in outputs:
+            tape.writers[edge] = node
         return tuple(Constant(np.zeros(edge.shape, edge.dtype)) if 0 in edge.shape else edge for edge in outputs)
 
     def __repr__(self) -> str:

@@ -85,7 +85,10 @@ class _Host(Space):
         """Host steps are done when they return."""
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        return np.empty(shape, dtype)
+        try:
+            return np.empty(shape, dtype)
+        except MemoryError:
+            raise DeviceError(f"The host cannot allocate an array of shape {shape}.") from None
 
     def holds(self, array: object) -> bool:
         return False  # a host array is always checked, and converted if need be

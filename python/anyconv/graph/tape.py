@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..errors import ModelError, ShapeError, UnsupportedError
+from .limits import Folded
 from .node import Node, Origin
 
 if TYPE_CHECKING:
@@ -44,11 +46,16 @@ class Tape:
     seed: Edge | None = None  # an input that differs in each run, made by the first random node
     streams: int = 0  # how many random nodes there are
     compute: Callable[[Node], tuple[Edge, ...]] | None = None  # in a tail: gives a node's values, and none is recorded
+    writers: dict[Edge, Node] = field(default_factory=dict)
+    applied: float = 0  # how many primitives count towards the limit, those that were folded too
+    depth: int = 0  # of the layer being traced
+    folded: Folded = field(default_factory=Folded)
 
     def fork(self) -> Tape:
         """A tape that goes on from this one and leaves it as it is."""
         fork = copy(self)
         vars(fork).update({name: copy(value) for name, value in vars(self).items() if isinstance(value, (list, dict))})
+        fork.applied = -math.inf  # a loss, the gradients and the updates grow only as the model does
         return fork
 
     @contextmanager

@@ -34,15 +34,14 @@ class _LayerList(Layer):
         setattr(self, name, require_layer(layer, f"Entry {name} of {self.layer_type}"))
 
     def append(self: ListT, layer: Layer) -> ListT:
-        position = len(self)
-        while str(position) in vars(self):
-            position += 1
-        setattr(self, str(position), require_layer(layer, f"Entry {position} of {self.layer_type}"))
-        return self
+        return self.extend([layer])
 
     def extend(self: ListT, layers: Iterable[Layer]) -> ListT:
+        position = len(self)
         for layer in layers:
-            self.append(layer)
+            while str(position) in vars(self):
+                position += 1
+            setattr(self, str(position), require_layer(layer, f"Entry {position} of {self.layer_type}"))
         return self
 
 

@@ -12,6 +12,7 @@ from ..backends import BackendType, Target
 from ..errors import ModelError, ShapeError
 from ..files import PathLike
 from ..graph import Array, Edge, Origin, Parameter, Pin, State, active_tape, current_tape, set_frozen, snapshot
+from ..graph.limits import require_nesting, require_nodes
 from . import custom, eager, summary, weights
 from .ports import Port
 from .tracing import Traces, note_edit
@@ -49,13 +50,17 @@ class Layer:
         if self._backend_type or self._target:
             target = self._target or (outer.target if outer else None)
             origin = Origin(name, self.layer_type, Pin(str(origin), self._backend_type, target))
+        require_nesting(origin, tape.depth + 1, "layers")
         with tape.within(origin):
+            tape.depth += 1
             try:
                 result = custom.record(self, edges) if custom.is_custom(self) else self.forward(*edges, **named)
             except ShapeError:
                 if not tape.is_trial or (shape := self._example_shape()) is None:
                     raise
                 result = self.forward(Edge(shape))
+            finally:
+                tape.depth -= 1
         summary.note_call(self, result)
         return result
 
@@ -163,12 +168,18 @@ class Layer:
     def _own_states(self) -> dict[str, State]:
         return {name: value for name, value in vars(self).items() if isinstance(value, State)}
 
-    def _walk(self, prefix: str = "", above: tuple[Layer, ...] = ()) -> Iterator[tuple[str, Layer]]:
+    def _walk(self) -> Iterator[tuple[str, Layer]]:
         """This layer and all below it, by dotted name. A shared one comes once for each of its names."""
-        yield prefix, self
-        for name, child in self._children():
-            if not any(child is ancestor for ancestor in (self, *above)):
-                yield from child._walk(f"{prefix}.{name}" if prefix else name, (*above, self))
+        pending: list[tuple[str, Layer, tuple[int, ...]]] = [("", self, (id(self),))]  # with the ids on the way there
+        count = 1
+        while pending:
+            prefix, layer, path = pending.pop()
+            yield prefix, layer
+            if children := [(name, child) for name, child in layer._children() if id(child) not in path]:
+                require_nesting(self.layer_type, len(path) + 1, "layers")
+                require_nodes(self.layer_type, count := count + len(children), "layers")
+                start = f"{prefix}." if prefix else ""
+                pending += [(start + name, child, (*path, id(child))) for name, child in reversed(children)]
 
     def _states(self) -> dict[str, State]:
         return {

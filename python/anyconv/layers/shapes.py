@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from .. import ops
 from ..graph import Edge
+from ..graph.limits import MAX_EXTENT
 from ..ops.functional.arguments import Ints, integer, per_axis
-from ..ops.window import MAX_EXTENT
 from .layer import Layer
 
 

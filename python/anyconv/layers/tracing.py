@@ -31,6 +31,7 @@ from ..graph import (
     assign,
     is_trainable,
 )
+from ..graph.limits import require_shape
 from ..randomness import fresh_seed
 from .ports import Signature
 
@@ -54,10 +55,10 @@ class Structure:
 
     def __init__(self, model: Layer) -> None:
         self._checked_at = _last_edit
+        self._layers = [layer for _, layer in model._walk()]  # first, since it refuses what nests too deeply
         self.signature = Signature(model.layer_type, model._input_ports(), model._takes_more_inputs())
         self.output_ports = model._output_ports()
         self.output_counts: dict[bool, int] = {}  # of the last trace, by whether it was for training
-        self._layers = [layer for _, layer in model._walk()]
         self._parameters = list(model._parameters().values())
         self._marks = self._read_marks()
 
@@ -150,6 +151,7 @@ def _trace_converting(model: Layer, signature: Signature, specs: Sequence[Spec],
 
 def input_edge(shape: Shape, dtype: DType) -> Edge:
     """An input with no elements has known values, so all that follows from it folds away."""
+    require_shape("An input", shape)
     return Constant(np.zeros(shape, dtype)) if 0 in shape else Edge(shape, dtype)
 
 

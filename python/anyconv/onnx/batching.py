@@ -17,6 +17,7 @@ import numpy as np
 
 from ..errors import ShapeError
 from ..graph import FLOAT, Constant, Edge, NeedsValuesError, Node, Origin, Primitive, Shape, Tape, shape_error
+from ..graph.limits import MAX_NODES
 from ..ops.functional.arguments import call as call_operator
 from ..ops.primitives import AVG_POOL, CONV, CONV_INPUT_GRAD, GATHER, MATMUL, MAX_POOL, RESAMPLE, SCATTER, views
 from ..ops.primitives.integers import EXACT_CONV, EXACT_MATMUL
@@ -83,7 +84,7 @@ class _Proof:
                 one[name], many[name] = (Edge((size, *shape[1:]), edge.dtype) for size in (1, self.batch))
                 self.places[many[name]] = _Place(0)
         mends, outputs = {}, {port.name for port in network.outputs}
-        with Tape().active() as tape:
+        with Tape(applied=-MAX_NODES).active() as tape:  # room for both traces
             for call in network.calls:
                 with tape.within(Origin(prefix + call.name, call.op)):
                     single_operands, operands = call.operands(one), call.operands(many)

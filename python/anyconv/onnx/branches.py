@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..graph import Array, Edge, Origin, current_tape, operator, shape_error
+from ..graph.limits import require_nesting
 from ..ops.operators.checks import values
 from .modes import apply_in_mode
 from .network import Call, Names, Network
@@ -71,6 +72,7 @@ def _scopes(network: Network) -> list[_Scope]:
             if len(set(level)) > 1 or index <= positions.get(calls[level[0][0]].inputs[0], -1):
                 break
             scope += level[:1]
+        require_nesting("The model", len(scope) + (call.op == "If"), "Ifs")
         scopes.append(scope)
         for name in call.inputs[:1] if call.op == "If" else call.inputs:
             needed[name].append(scope)

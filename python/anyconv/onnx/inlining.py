@@ -5,6 +5,7 @@ The functions are the model's own, and the bodies that ONNX defines for operator
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,18 +15,25 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TypeProto, helper
 
-from ..errors import ModelError
+from ..errors import ModelError, UnsupportedError
 from ..graph import OPERATORS
+from ..graph.limits import require_inlined, require_nesting, require_nodes
 from .branches import KEYS
 from .network import Names
 from .qlinear import in_standard_operators
 
 STANDARD_DOMAINS = ("", "ai.onnx")
-_MAX_NODES = 10**6  # that a model's own functions may expand to
-_MAX_DEPTH = 64  # of functions in functions
 _REFUSALS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.defs.SchemaError, ValueError)
 
 _Key = tuple[str, str, str]
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """What some nodes become."""
+
+    nodes: int
+    depth: int  # of functions in functions
 
 
 @dataclass(frozen=True)
@@ -33,19 +41,21 @@ class _Scope:
     """A branch, or one call of a function."""
 
     prefix: str = ""  # of its nodes' and tensors' names
-    tensors: Mapping[str, str] = field(default_factory=dict)  # their names in the flat list
+    tensors: ChainMap[str, str] = field(default_factory=ChainMap)  # their names in the flat list
     attributes: Mapping[str, AttributeProto] | None = None  # those of the function's call
+    branches: int = 0  # how many Ifs it is in
 
 
 def _subgraphs(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+def all_nodes(nodes: Iterable[NodeProto], depth: int = 0) -> Iterator[NodeProto]:
     for node in nodes:
         yield node
         for graph in _subgraphs(node):
-            yield from all_nodes(graph.node)
+            require_nesting("The model", depth + 1, "Ifs")
+            yield from all_nodes(graph.node, depth + 1)
 
 
 def _callee(node: NodeProto) -> _Key:
@@ -62,39 +72,65 @@ def _has_body(op: str, opset: int) -> bool:
 
 class Inliner:
     def __init__(self, model: onnx.ModelProto, opset: int) -> None:
-        graph = self._graph = model.graph
+        graph = model.graph
         self._opset = opset
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-        self._sizes: dict[_Key, int] = {}
-        if self._functions and (size := self._size(graph.node, ())) > max(_MAX_NODES, len(graph.node)):
-            raise ModelError(f"The model's functions expand to {size:,} nodes; at most {_MAX_NODES:,} are allowed.")
+        self._extents: dict[_Key, _Extent] = {}
+        require_nodes("The model", self._extent(graph.node, ()).nodes if self._functions else len(graph.node))
+        self._inlined = -sum(function.ByteSize() for function in model.functions)  # bytes that the model has grown by
         self.nodes: list[NodeProto] = []
         self.initializers = [(tensor.name, tensor) for tensor in graph.initializer]
         given = (value.name for value in (*graph.input, *graph.initializer))
         self._names = Names([*given, *(name for node in graph.node for name in node.output)])
-        self._types: dict[str, TypeProto] = {}
-        self._typed = 0  # how many nodes have their outputs' types in there
+        self._types = {value.name: value.type for value in graph.input}
+        self._typed = self._typed_initializers = 0  # how many of the nodes and initializers are in there
         for node in graph.node:
             self._add(node, _Scope())
 
-    def _size(self, nodes: Iterable[NodeProto], callers: tuple[_Key, ...]) -> int:
-        """How many nodes these become. It is known before any is made."""
-        total = 0
+    def _extent(self, nodes: Iterable[NodeProto], callers: tuple[_Key, ...]) -> _Extent:
+        """It is known before any node is made."""
+        count = depth = 0
         for key in map(_callee, all_nodes(nodes)):
-            if key in callers or len(callers) > _MAX_DEPTH:
-                fault = "calls itself" if key in callers else f"is more than {_MAX_DEPTH} calls deep"
-                raise ModelError(f'The model\'s function "{key[1] if key in callers else callers[-1][1]}" {fault}.')
-            if key in self._functions and key not in self._sizes:
-                self._sizes[key] = self._size(self._functions[key].node, (*callers, key))
-            total += 1 + self._sizes.get(key, 0)
-        return total
+            if key in callers:
+                raise ModelError(f'The model\'s function "{key[1]}" calls itself.')
+            if key in self._functions:
+                require_nesting("The model", len(callers) + 1, "functions")
+                if key not in self._extents:
+                    self._require_same_meaning(self._functions[key])
+                    self._extents[key] = self._extent(self._functions[key].node, (*callers, key))
+                count, depth = count + self._extents[key].nodes, max(depth, self._extents[key].depth + 1)
+            count += 1
+        require_nesting("The model", depth, "functions")
+        return _Extent(count, depth)
+
+    def _grow(self, nbytes: int) -> None:
+        self._inlined += nbytes
+        require_inlined("The model", self._inlined)
+
+    def _bound(self, node: NodeProto, scope: _Scope) -> NodeProto:
+        """A copy with the scope's names, and with the values of the attributes that it refers to."""
+        inputs, outputs = ([scope.tensors.get(name, name) for name in names] for names in (node.input, node.output))
+        self._grow(len(scope.prefix) + sum(1 + len(name) for name in (*inputs, *outputs)))
+        bound = NodeProto(
+            op_type=node.op_type, domain=node.domain, overload=node.overload, input=inputs, output=outputs
+        )
+        bound.name = scope.prefix + _name(node)
+        for attribute in node.attribute:
+            is_own = not attribute.ref_attr_name or scope.attributes is None
+            value = attribute if is_own else (scope.attributes or {}).get(attribute.ref_attr_name)
+            if value is not None:
+                self._grow(0 if scope.attributes is None else value.ByteSize())
+                bound.attribute.append(value)
+                bound.attribute[-1].name = attribute.name
+        return bound
 
     def _add(self, node: NodeProto, scope: _Scope) -> None:
-        node = _bound(node, scope) if scope.prefix else node
+        if scope.prefix:
+            node = self._bound(node, scope)
+        require_nodes("The model", len(self.nodes) + 1)
         if _callee(node) in self._functions:
             function = self._functions[_callee(node)]
-            self._require_same_meaning(function)
-            self._call(node, function, function.attribute_proto)
+            self._call(node, function, function.attribute_proto, scope.branches)
         elif node.domain not in STANDARD_DOMAINS:
             self.nodes += in_standard_operators(node, self._opset, self._names) or [node]
         elif node.op_type == "If":
@@ -104,17 +140,24 @@ class Inliner:
 
     def _own_names(self, prefix: str, nodes: Iterable[NodeProto], taken: Iterable[str] = ()) -> dict[str, str]:
         own = dict.fromkeys(name for node in nodes for name in node.output).keys() - {"", *taken}
+        self._grow(len(prefix) * len(own))
         return {name: self._names.fresh(prefix + name) for name in sorted(own)}
 
-    def _call(self, node: NodeProto, function: FunctionProto, defaults: Iterable[AttributeProto]) -> None:
+    def _call(
+        self, node: NodeProto, function: FunctionProto, defaults: Iterable[AttributeProto], branches: int = 0
+    ) -> None:
         prefix = f"{_name(node)}/"
         if len(node.input) > len(function.input) or len(node.output) > len(function.output):
             raise ModelError(f'{node.op_type} "{_name(node)}" has more inputs or outputs than its function.')
         tensors = dict.fromkeys(function.input, "") | dict(zip(function.input, node.input, strict=False))
         results = [(inner, outer) for inner, outer in zip(function.output, node.output, strict=False) if outer]
         tensors = dict(results) | tensors
+        self._grow(len(function.input) + len(function.attribute_proto))
         tensors |= self._own_names(prefix, function.node, tensors)
-        scope = _Scope(prefix, tensors, {attribute.name: attribute for attribute in (*defaults, *node.attribute)})
+        attributes = {attribute.name: attribute for attribute in (*defaults, *node.attribute)}
+        if any(attribute.HasField("g") for attribute in attributes.values()):
+            raise UnsupportedError(f'{node.op_type} "{_name(node)}" is a function that takes a graph as an attribute.')
+        scope = _Scope(prefix, ChainMap(tensors), attributes, branches)
         for inner in function.node:
             self._add(inner, scope)
         # A function may return an input, or one tensor twice.
@@ -122,13 +165,15 @@ class Inliner:
 
     def _branch(self, node: NodeProto, outer: _Scope) -> None:
         graphs, results = {attribute.name: attribute.g for attribute in node.attribute}, []
+        require_nesting("The model", outer.branches + 1, "Ifs")
         for key in KEYS:
             graph, prefix = graphs.get(key), f"{_name(node)}/{key.removesuffix('_branch')}/"
             if graph is None or len(node.input) != 1 or not node.input[0] or len(graph.output) != len(node.output):
                 raise ModelError(f'If "{_name(node)}" needs a condition, and two branches that give all its outputs.')
             stored = {tensor.name: self._names.fresh(tensor.name) for tensor in graph.initializer}
             self.initializers += [(stored[tensor.name], tensor) for tensor in graph.initializer]
-            scope = _Scope(prefix, {**outer.tensors, **stored, **self._own_names("", graph.node)}, outer.attributes)
+            tensors = outer.tensors.new_child(stored | self._own_names("", graph.node))
+            scope = _Scope(prefix, tensors, outer.attributes, outer.branches + 1)
             for inner in graph.node:
                 self._add(inner, scope)
             results += [scope.tensors.get(value.name, value.name) for value in graph.output]
@@ -173,10 +218,8 @@ class Inliner:
     def _infer_types(self) -> None:
         """Of all tensors so far. Few models have an operator whose body depends on them, so it is done on demand."""
         types = self._types
-        types.update({value.name: value.type for value in self._graph.input})
-        types.update(
-            {name: helper.make_tensor_type_proto(each.data_type, each.dims) for name, each in self.initializers}
-        )
+        for name, tensor in self.initializers[self._typed_initializers :]:
+            types[name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
         opsets = [helper.make_opsetid("", self._opset)]
         for node in self.nodes[self._typed :]:
             with suppress(*_REFUSALS, KeyError):
@@ -191,7 +234,7 @@ class Inliner:
                     onnx.defs.get_schema(node.op_type, self._opset, node.domain),
                 )
                 types.update(onnx.shape_inference.infer_node_outputs(schema, node, known, opset_imports=opsets))
-        self._typed = len(self.nodes)
+        self._typed, self._typed_initializers = len(self.nodes), len(self.initializers)
 
 
 def _name(node: NodeProto) -> str:
@@ -202,17 +245,3 @@ def _version(op: str, opset: int) -> int | None:
     with suppress(onnx.defs.SchemaError, TypeError):
         return onnx.defs.get_schema(op, opset).since_version
     return None
-
-
-def _bound(node: NodeProto, scope: _Scope) -> NodeProto:
-    """A copy with the scope's names, and with the values of the attributes that it refers to."""
-    inputs, outputs = ([scope.tensors.get(name, name) for name in names] for names in (node.input, node.output))
-    bound = NodeProto(op_type=node.op_type, domain=node.domain, overload=node.overload, input=inputs, output=outputs)
-    bound.name = scope.prefix + _name(node)
-    for attribute in node.attribute:
-        if not attribute.ref_attr_name or scope.attributes is None:
-            bound.attribute.append(attribute)
-        elif attribute.ref_attr_name in scope.attributes:
-            bound.attribute.append(scope.attributes[attribute.ref_attr_name])
-            bound.attribute[-1].name = attribute.name
-    return bound

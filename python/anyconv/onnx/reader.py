@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,9 @@ from onnx import AttributeProto, TensorProto
 
 from ..errors import ModelError, ShapeError, UnsupportedError
 from ..files import PathLike, diagnose, read_file
-from ..graph import Array, Constant, DType, Edge, Origin, Tape
+from ..graph import HOST, Array, Constant, DType, Edge, Origin, Tape
 from ..graph.arrays import clean, computed_type
+from ..graph.limits import require_nodes, require_rank, require_shape
 from ..layers.ports import Port
 from .branches import nested
 from .inlining import STANDARD_DOMAINS, Inliner, all_nodes
@@ -61,6 +64,8 @@ def read(source: Source) -> tuple[Network, dict[str, str]]:
 
     stored: dict[str, Edge] = {}
     flat = Inliner(model, opset)
+    attributes = ((node.name, each.t) for node in flat.nodes for each in node.attribute if each.HasField("t"))
+    _require_room(chain(flat.initializers, attributes))
     for name, tensor in flat.initializers:
         if name in stored:
             raise ModelError(f'The model has two initializers named "{name}".')
@@ -76,6 +81,20 @@ def read(source: Source) -> tuple[Network, dict[str, str]]:
     network = require_supported(replace(network, header=_header(model)))
     _try_fills(network)
     return nested(with_parameters(network)), {entry.key: entry.value for entry in model.metadata_props}
+
+
+def _require_room(tensors: Iterable[tuple[str, TensorProto]]) -> None:
+    """Any number of tensors may name the same bytes of an external file."""
+    needed = 0
+    for name, tensor in tensors:
+        if tensor.data_location == TensorProto.EXTERNAL and tensor.data_type in _TYPES:
+            require_rank(f'"{name}"', len(tensor.dims))
+            needed += max(math.prod(tensor.dims), 0) * computed_type(_TYPES[tensor.data_type]).itemsize
+            if needed > HOST.capacity:
+                raise ModelError(
+                    f'"{name}" brings the external data to {needed:,} bytes; the limit for external '
+                    f"data is the host's memory, {HOST.capacity:,}."
+                )
 
 
 def _header(model: onnx.ModelProto) -> dict[str, Any]:
@@ -117,6 +136,7 @@ def _parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
         raise damaged("it has no graph with outputs, so it may be cut off or of another format")
     if not model.opset_import:
         raise damaged("it names no opset, so it may be cut off")
+    require_nodes(what, len(model.graph.node))
     nodes = [node for owner in (model.graph, *model.functions) for node in all_nodes(owner.node)]
     graphs = [model.graph, *(each.g for node in nodes for each in node.attribute if each.HasField("g"))]
     names = [value.name for graph in graphs for value in (*graph.input, *graph.output, *graph.initializer)]
@@ -206,6 +226,7 @@ def _array(tensor: TensorProto, what: str, folder: Path | None) -> Array:
     dtype = _dtype(tensor.data_type, what)
     if any(size < 0 for size in tensor.dims):
         raise ModelError(f"{what} has the impossible shape {tuple(tensor.dims)}.")
+    require_shape(what, tensor.dims)
     if tensor.data_location == TensorProto.EXTERNAL and folder is None:
         raise ModelError(f"{what} lies in an external data file. Load the model by its path, so that it can be found.")
     try:
@@ -220,6 +241,7 @@ def _port(value: onnx.ValueInfoProto) -> Port:
     if kind not in (None, "tensor_type"):
         raise UnsupportedError(f'"{value.name}" is a {str(kind).removesuffix("_type")}; only tensors are supported.')
     declared = value.type.tensor_type
+    require_rank(f'"{value.name}"', len(declared.shape.dim))
     sizes = tuple(size.dim_value if size.dim_value > 0 else size.dim_param or None for size in declared.shape.dim)
     dtype = _dtype(declared.elem_type, f'"{value.name}"') if declared.elem_type else None
     return Port(value.name, sizes if declared.HasField("shape") else None, dtype)

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..graph import shape_error
+from ..graph.limits import MAX_EXTENT
 
 Pair = tuple[int, int]
 Sizes = Sequence[int]
-
-MAX_EXTENT = 2**24  # of a kernel, stride, dilation or pad, and of the span of a dilated kernel
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from ...graph import INT, Array, Constant, DType, Edge, as_edge, operator, shape_error
-from ...graph.primitive import require_sane_size
+from ...graph import INT, Array, Constant, DType, Edge, as_edge, operator, shape_error, subject
+from ...graph.limits import require_constant, require_table
 from ..primitives.indexing import GATHER
 from ..primitives.scalar import WHERE
 from ..primitives.views import broadcast, permute, reshape
-from .checks import integers
+from .checks import integers, sizes_in
 
 # How the axes (batch, channel, row, row in block, column, column in block) lie when the blocks are in the channels.
 _BLOCK_ORDERS = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}
@@ -19,14 +19,15 @@ _BLOCK_ORDERS = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}
 
 @operator("Tile")
 def tile(x: Edge, repeats: Edge) -> Edge:
-    counts = integers(repeats, "repeats")
+    counts = sizes_in(repeats, "repeats")
     if len(counts) != x.ndim or min(counts, default=0) < 0:
         raise shape_error(f"cannot repeat shape {x.shape} {tuple(counts)} times.")
     shape = [count * size for count, size in zip(counts, x.shape, strict=True)]
     if isinstance(x, Constant):
-        require_sane_size(math.prod(size or 1 for size in shape), x.dtype)
-    spread = reshape(x, [each for size in x.shape for each in (1, size)])
-    return reshape(broadcast(spread, [each for pair in zip(counts, x.shape, strict=True) for each in pair]), shape)
+        require_constant(subject(), math.prod(size or 1 for size in shape), x.dtype)
+    axes = [pair for count, size in zip(counts, x.shape, strict=True) for pair in ((1, count), (size, size))]
+    axes = [(before, after) for before, after in axes if after != 1]  # or the rank would double
+    return reshape(broadcast(reshape(x, [before for before, _ in axes]), [after for _, after in axes]), shape)
 
 
 def _block_order(x: Edge, blocksize: int, mode: str, divided: tuple[int, ...], divisor: int) -> tuple[int, ...]:
@@ -56,7 +57,7 @@ def _diagonals(x: Edge) -> Array:
     """The diagonal on which each element of the last two axes lies."""
     if x.ndim < 2:
         raise shape_error(f"expects matrices, got shape {x.shape}.")
-    require_sane_size(x.shape[-2] * x.shape[-1], INT)
+    require_constant(subject(), math.prod(size or 1 for size in x.shape[-2:]), INT)
     return np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
 
 
@@ -75,10 +76,11 @@ def eye_like(x: Edge, *, dtype: DType | None = None, k: int = 0) -> Edge:
 
 @operator("ReverseSequence")
 def reverse_sequence(x: Edge, lengths: Edge, *, batch_axis: int = 1, time_axis: int = 0) -> Edge:
-    ends = np.array(integers(lengths, "lengths"), int)
+    ends = integers(lengths, "lengths")
     fits = {batch_axis, time_axis} == {0, 1} and x.ndim > 1 and len(ends) == x.shape[batch_axis]
-    if not fits or ((ends < 0) | (ends > x.shape[time_axis])).any():
-        raise shape_error(f"cannot reverse sequences of lengths {ends.tolist()} in shape {x.shape}.")
-    steps = np.arange(x.shape[time_axis])[:, None]
-    sources = np.where(steps < ends, ends - 1 - steps, steps).transpose(time_axis, batch_axis)
+    if not fits or not all(0 <= end <= x.shape[time_axis] for end in ends):
+        raise shape_error(f"cannot reverse sequences of lengths {ends} in shape {x.shape}.")
+    require_table(subject(), x.shape[time_axis] * max(len(ends), 1))
+    steps, lasts = np.arange(x.shape[time_axis])[:, None], np.array(ends, INT) - 1
+    sources = np.where(steps <= lasts, lasts - steps, steps).transpose(time_axis, batch_axis)
     return GATHER(x, as_edge(sources.reshape(sources.shape + (1,) * (x.ndim - 2))), axis=time_axis)

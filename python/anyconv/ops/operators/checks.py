@@ -16,6 +16,7 @@ from ...graph import (
     subject,
     unsupported,
 )
+from ...graph.limits import require_nodes, require_shape
 
 _LAYOUTS = {
     1: "(batch, channels, length)",
@@ -66,8 +67,16 @@ def values(edge: Edge, what: str) -> Array:
 def integers(edge: Edge, what: str) -> list[int]:
     array = values(edge, what)
     if edge.dtype.kind not in "iu" or edge.ndim > 1:
-        raise shape_error(f"expects a list of integers as its {what}, got {array.tolist()}.")
+        raise shape_error(f"expects a list of integers as its {what}, got {edge.dtype} of shape {edge.shape}.")
+    require_nodes(subject(), array.size, "numbers in a list")
     return [int(value) for value in array.flat]
+
+
+def sizes_in(edge: Edge, what: str) -> list[int]:
+    """As `integers`, for those of a shape. The caller decides what 0 and negative ones mean."""
+    sizes = integers(edge, what)
+    require_shape(subject(), [max(size, 0) for size in sizes])
+    return sizes
 
 
 def distinct_axes(indices: Iterable[int], rank: int) -> list[int]:

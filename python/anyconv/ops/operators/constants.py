@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from ...graph import FLOAT, INT, Array, Constant, Edge, operator, shape_error
-from ...graph.primitive import require_sane_size
-from .checks import integers, require_same_type, values
+from ...graph import FLOAT, INT, Array, Constant, Edge, operator, shape_error, subject
+from ...graph.limits import require_constant
+from .checks import require_same_type, sizes_in, values
 
 
 @operator("Shape")
@@ -23,11 +23,11 @@ def size(x: Edge) -> Edge:
 
 @operator("ConstantOfShape")
 def full(shape: Edge, *, value: Array | None = None) -> Edge:
-    sizes = integers(shape, "shape")
+    sizes = sizes_in(shape, "shape")
     fill = np.zeros((), FLOAT) if value is None else value
     if fill.size != 1 or any(size < 0 for size in sizes):
-        raise shape_error(f"cannot fill shape {tuple(sizes)} with {fill.tolist()}.")
-    require_sane_size(math.prod(size or 1 for size in sizes), fill.dtype)
+        raise shape_error(f"cannot fill shape {tuple(sizes)} with {fill}.")
+    require_constant(subject(), math.prod(size or 1 for size in sizes), fill.dtype)
     return Constant(np.broadcast_to(fill.reshape(()), sizes))
 
 
@@ -36,8 +36,11 @@ def arange(start: Edge, limit: Edge, delta: Edge) -> Edge:
     require_same_type(start, limit, delta)
     arrays = [values(start, "start"), values(limit, "limit"), values(delta, "step")]
     if any(array.size != 1 for array in arrays) or not arrays[2].all():
-        raise shape_error(f"needs three numbers and a step other than 0, got {[array.tolist() for array in arrays]}.")
+        raise shape_error(f"needs three numbers and a step other than 0, got {list(map(str, arrays))}.")
     first, last, step = (array.item() for array in arrays)
     count = max((last - first) / step, 0) if start.dtype == FLOAT else max(-((first - last) // step), 0)
-    require_sane_size(count, INT)
-    return Constant((first + np.arange(math.ceil(count)) * step).astype(start.dtype))
+    require_constant(subject(), count, INT)
+    wide = float if start.dtype == FLOAT else start.dtype  # integers wrap around on the way, to the right result
+    with np.errstate(all="ignore"):
+        found = np.arange(math.ceil(count)).astype(wide) * arrays[2].astype(wide).item() + arrays[0].astype(wide).item()
+        return Constant(found.astype(start.dtype))

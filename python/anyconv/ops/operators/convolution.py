@@ -8,11 +8,12 @@ from functools import reduce
 from itertools import product
 from typing import Any
 
-from ...graph import Edge, operator, shape_error, unsupported
+from ...graph import Edge, operator, shape_error, subject, unsupported
+from ...graph.limits import require_nodes
 from ..primitives import CONV, CONV_INPUT_GRAD
 from ..primitives.scalar import ADD
 from ..primitives.views import ASSEMBLE, along, reshape, take, whole
-from .checks import integers, require_float, require_images
+from .checks import require_float, require_images, sizes_in
 from .spatial import (
     Sizes,
     as_2d,
@@ -65,6 +66,7 @@ def convolve(
     if x.ndim < 5:
         return with_rank_of(primitive(as_2d(x), as_2d(weight), *biases, window=window, groups=group), x)
 
+    require_nodes(subject(), depth.kernel[0])
     count, stride, before = depth.output[0], depth.stride[0], depth.pad_begin[0]
     x = placed(x, 2, range(before, before + x.shape[2]), before + x.shape[2] + depth.pad_end[0])
     terms = []
@@ -93,6 +95,7 @@ def conv_transpose(
         y = CONV_INPUT_GRAD(as_2d(x), as_2d(weight), window=window, groups=group)
         return with_rank_of(y if bias is None else y + reshape(bias, (*bias.shape, 1, 1)), x)
 
+    require_nodes(subject(), depth.kernel[0])
     planes, terms = as_planes(x), []
     for index, (sources, targets) in enumerate(taps(depth)):
         y = as_volumes(CONV_INPUT_GRAD(planes, _tap(weight, index), window=window, groups=group), x.shape[2])
@@ -103,13 +106,14 @@ def conv_transpose(
 
 @operator("Col2Im")
 def fold(columns: Edge, image_shape: Edge, block_shape: Edge, **geometry: Any) -> Edge:
-    sizes, kernel = integers(image_shape, "image shape"), integers(block_shape, "block shape")
+    sizes, kernel = sizes_in(image_shape, "image shape"), sizes_in(block_shape, "block shape")
     if not 1 <= len(sizes) <= 3:
         raise unsupported(f"works over {len(sizes)} spatial axes; one to three are supported.")
     axes = axes_of(windows_over(sizes, kernel, **geometry), len(sizes))
     counts = [window.output[axis] for window, axis in axes]
     if columns.ndim != 3 or columns.shape[1] % math.prod(kernel) or columns.shape[2] != math.prod(counts):
         raise shape_error(f"cannot read shape {columns.shape} as {counts} blocks of {kernel}.")
+    require_nodes(subject(), math.prod(kernel))
     images = (columns.shape[0], columns.shape[1] // math.prod(kernel))
     blocks = reshape(columns, (*images, math.prod(kernel), *counts))
     terms = []

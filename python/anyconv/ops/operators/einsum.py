@@ -73,7 +73,7 @@ def einsum(*inputs: Edge, equation: str) -> Edge:
         raise refusal
     hidden = [x.ndim - len(term.replace("...", "")) for x, term in zip(inputs, terms, strict=True)]
     labelled = [_labels(term, count) for term, count in zip(terms, hidden, strict=True)]
-    once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+    once = sorted(letter for letter in set(left) if letter.isalpha() and left.count(letter) == 1)
     result = _labels(right if arrow else "..." + "".join(once), max(hidden))
 
     sizes: dict[str, int] = {}
@@ -91,8 +91,8 @@ def einsum(*inputs: Edge, equation: str) -> Edge:
         real = [axis for axis, size in enumerate(x.shape) if size != 1]
         squeezed = reshape(x, [x.shape[axis] for axis in real])
         operands.append(_with_distinct_labels(squeezed, [labels[axis] for axis in real]))
-    product = operands.pop(0)
-    while operands:
-        operand = operands.pop(0)
-        product = _contracted(product, operand, {*result, *(label for later in operands for label in later.labels)})
+    last_uses = {label: index for index, operand in enumerate(operands) for label in operand.labels}
+    product = operands[0]
+    for index, operand in enumerate(operands[1:], 1):
+        product = _contracted(product, operand, {*result, *(label for label in last_uses if last_uses[label] > index)})
     return product.keeping(result).arranged(*([label] if label in sizes else [] for label in result))

@@ -13,13 +13,14 @@ from ...errors import ShapeError
 from ...graph import FLOAT, INT, Array, Constant, Edge, Node, as_edge, current_tape, operator, shape_error, subject
 from ...graph import axis as from_front
 from ...graph.arrays import unbroadcast
-from ...graph.primitive import require_sane_size
+from ...graph.limits import MAX_NODES, require_constant
 from ..primitives import views
 from ..primitives.indexing import GATHER, MAX_FLOAT_INDEX, REDUCTIONS, SCATTER, resized, scatter_add
 from ..primitives.scalar import CAST, EQUAL, WHERE, function, number
-from .checks import require_float, require_same_type
+from .checks import require_float, require_same_type, values
 
 _MOST_RUNS = 4  # fixed indices that make so few slices are taken as views
+_MOST_VIEWS = 32  # behind more, an input's indices count as computed
 
 
 def _check_range(indices: Array, low: Array, high: Array, complaint: str) -> None:
@@ -41,11 +42,10 @@ def check_early(edge: Edge, check: Callable[[Array], None]) -> None:
     if isinstance(edge, Constant):
         return check(edge.array)
     tape, path = current_tape(), list[Node]()
-    for node in reversed(tape.nodes):
-        if any(output is edge for output in node.outputs):
-            if node.op not in (*views.VIEWS, CAST):
-                return None
-            edge, path = node.inputs[0], [node, *path]
+    while (node := tape.writers.get(edge)) is not None:
+        if node.op not in (*views.VIEWS, CAST) or len(path) == _MOST_VIEWS:
+            return None
+        edge, path = node.inputs[0], [node, *path]
 
     def check_input(array: Array) -> None:
         for node in path:
@@ -67,10 +67,10 @@ def require_indices(indices: Edge, sizes: int | Sequence[int], *, negative: bool
     require_range(indices, np.negative(sizes) * negative, sizes, "indices")
 
 
-def _runs(positions: list[int]) -> list[range] | None:
+def _runs(indices: list[int], size: int) -> list[range] | None:
     """The positions as ranges of even step, each as long as it can be, if they are few."""
     runs: list[range] = []
-    for position in positions:
+    for position in (index % size for index in indices):
         last = runs[-1] if runs else None
         step = position - last[-1] if last else 0
         if last and step and (len(last) == 1 or step == last.step):
@@ -92,9 +92,10 @@ def gather(x: Edge, indices: Edge, *, axis: int = 0) -> Edge:
     index = from_front(axis, x.ndim)
     require_indices(indices, x.shape[index])
     if isinstance(x, Constant) and isinstance(indices, Constant):
-        require_sane_size(x.array.size // max(x.shape[index], 1) * indices.array.size, x.dtype, x.array)
+        require_constant(subject(), x.array.size // max(x.shape[index], 1) * indices.array.size, x.dtype, x.array)
         return Constant(np.asarray(x.array.take(indices.array, index)))
-    runs = _runs((indices.array.ravel() % max(x.shape[index], 1)).tolist()) if isinstance(indices, Constant) else None
+    is_short = isinstance(indices, Constant) and indices.array.size <= MAX_NODES
+    runs = _runs(values(indices, "indices").ravel().tolist(), x.shape[index]) if is_short else None
     if runs is None:
         taken = GATHER(x, _spread(indices, index, x.ndim), axis=index)
     else:

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from ...graph import Edge, operator, shape_error
+from ...graph import Edge, operator, shape_error, subject
 from ...graph import axis as from_front
+from ...graph.limits import require_nodes
 from ..primitives.normalization import NORMALIZE
 from ..primitives.scalar import (
     ADD,
@@ -144,6 +145,7 @@ def local_response_norm(x: Edge, *, size: int, alpha: float = 1e-4, beta: float 
         raise shape_error(f"cannot normalise shape {x.shape} over {size} channels.")
     channels = x.shape[1]
     before, after = min((size - 1) // 2, channels), min(size // 2, channels)
+    require_nodes(subject(), before + after)
     squares = placed(x * x, 1, range(before, before + channels), before + channels + after)
     neighbours = [squares[:, start : start + channels] for start in range(before + after + 1)]
     return x * EXP(LOG(reduce(ADD, neighbours) * (alpha / size) + bias) * -beta)  # pow has no vector form

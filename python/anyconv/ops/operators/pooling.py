@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import FLOAT, Array, Edge, operator, shape_error
+from ...graph import FLOAT, INT, Array, Edge, operator, shape_error, subject
+from ...graph.limits import require_constant, require_table
 from ..primitives import AVG_POOL, MAX_POOL
 from ..primitives.reduction import MAX
 from ..primitives.resampling import resample, table
@@ -43,6 +44,7 @@ def max_pool(x: Edge, *, kernel_shape: Sequence[int], storage_order: int = 0, ou
     if outputs == 1:
         return narrowed(_pool(MAX_POOL, floats, kernel_shape, geometry), x.dtype)
     y, indices = plane_max_pool(floats, kernel_shape=kernel_shape, storage_order=storage_order, **geometry)
+    require_constant(subject(), math.prod(x.shape[:2]), INT)
     planes = np.arange(math.prod(x.shape[:2])).reshape(x.shape[:2] + (1,) * (x.ndim - 2))
     return narrowed(y, x.dtype), indices + planes * math.prod(x.shape[2:])
 
@@ -115,6 +117,7 @@ def _bands(x: Edge, output_size: Sequence[int | None]) -> list[Array]:
     bands = []
     for axis, count in zip(_spatial_axes(x), output_size, strict=True):
         size, count = x.shape[axis], count or x.shape[axis]
+        require_table(subject(), size + 2 * count)
         outputs = np.arange(count)[:, None]
         starts, ends = outputs * size // count, -(-(outputs + 1) * size // count)
         bands.append(np.minimum(starts + np.arange((ends - starts).max()), ends - 1))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...graph import FLOAT, INT, Constant, DType, Edge, as_edge, operator, shape_error
+from ...graph import FLOAT, INT, Constant, DType, Edge, as_edge, operator, shape_error, subject
 from ...graph import axis as from_front
-from ...graph.primitive import require_sane_size
+from ...graph.limits import require_constant
 from ..primitives.indexing import GATHER, MAX_FLOAT_INDEX, resized
 from ..primitives.integers import TOP
 from ..primitives.scalar import EQUAL, FLOOR, MAXIMUM, WHERE
@@ -23,6 +23,7 @@ def _position_type(size: int) -> DType:
 
 
 def _positions(size: int, axis: int, rank: int) -> Edge:
+    require_constant(subject(), size, INT)
     return Constant(np.arange(size).astype(_position_type(size)).reshape(resized((1,) * rank, axis, size)))
 
 
@@ -71,8 +72,8 @@ def topk(x: Edge, k: Edge, *, axis: int = -1, largest: int = 1, sorted: int = 1)
 def one_hot(indices: Edge, depth: Edge, off_and_on: Edge, *, axis: int = -1) -> Edge:
     index, depths = from_front(axis, indices.ndim + 1), values(depth, "depth")
     if depths.size != 1 or not depths.item() >= 1 or off_and_on.shape != (2,):
-        raise shape_error(f"needs a positive depth and two values, got {depths.tolist()} and shape {off_and_on.shape}.")
-    require_sane_size(depths.item(), FLOAT)
+        raise shape_error(f"needs a positive depth and two values, got {depths} and shape {off_and_on.shape}.")
+    require_constant(subject(), depths.item(), INT)
     size = int(depths.item())
     if indices.dtype == FLOAT:
         indices = WHERE(indices < 0, -FLOOR(-indices), FLOOR(indices))

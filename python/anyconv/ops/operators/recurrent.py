@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph import FLOAT, OPERATORS, Constant, Edge, as_edge, operator, shape_error, unsupported
+from ...graph import FLOAT, OPERATORS, Constant, Edge, as_edge, operator, shape_error, subject, unsupported
+from ...graph.limits import require_table
 from ..primitives import MATMUL
 from ..primitives.activations import CLIP
 from ..primitives.indexing import zeros
@@ -115,6 +116,7 @@ def _run(
         return zeros((steps, 0, len(cells) * units)), *[zeros(shape)] * len(initials)
     masks = []
     if lengths is not None and not (isinstance(lengths, Constant) and (lengths.array >= steps).all()):
+        require_table(subject(), steps)
         masks = [as_edge(np.arange(steps).reshape(-1, 1, 1, 1), FLOAT) < CAST(lengths, to=FLOAT)[:, None]]
 
     outputs, finals = [], []

@@ -9,11 +9,11 @@ from fractions import Fraction
 
 import numpy as np
 
-from ...graph import FLOAT, Array, Constant, Edge, as_edge, operator, shape_error
+from ...graph import FLOAT, Array, Constant, Edge, as_edge, operator, shape_error, subject
+from ...graph.limits import MAX_EXTENT, require_constant, require_shape, require_table
 from ..primitives.indexing import GATHER, resized
 from ..primitives.resampling import resample, table
 from ..primitives.scalar import CAST, FLOOR, MAXIMUM, MINIMUM, WHERE, number
-from ..window import MAX_EXTENT
 from .checks import distinct_axes, integers, values
 
 
@@ -93,6 +93,7 @@ def _targets(shape: Sequence[int], scales: Edge | None, sizes: Edge | None, poli
 def _taps(at: Array, radius: int, shrink: float, cubic_a: float) -> tuple[Array, Array]:
     """The positions around each coordinate, and their weights under a filter that is widened by 1 / `shrink`."""
     reach = math.ceil(radius / shrink)
+    require_table(subject(), 2 * reach * len(at))
     positions = np.floor(at)[:, None] + np.arange(1 - reach, 1 + reach)
     distance = np.abs(positions - at[:, None]) * shrink
     if radius == 1:
@@ -133,6 +134,7 @@ def resize(
     shape = tuple(targets[index][0] if index in targets else size for index, size in enumerate(x.shape))
     if any(count > MAX_EXTENT for size, count in zip(x.shape, shape, strict=True) if size != count):
         raise shape_error(f"cannot resize shape {x.shape} to {shape}: an axis may have at most {MAX_EXTENT} elements.")
+    require_shape(subject(), shape)
     if 0 in shape:
         return Constant(np.zeros(shape, x.dtype))
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
@@ -143,9 +145,11 @@ def resize(
         axis = _Axis(x.shape[index], *targets[index], *bound)
         if axis.scale == 1 and bound == (0, 1):
             continue
+        require_table(subject(), axis.count)
         at = _COORDINATES[coordinate_transformation_mode](axis, np.arange(axis.count, dtype=float))
         along = resized((1,) * x.ndim, index, axis.count)
         if crops:
+            require_constant(subject(), inside.size * axis.count, inside.dtype)
             inside = inside & ((at >= 0) & (at <= axis.size - 1)).reshape(along)
             at = at.clip(0, axis.size - 1)
         if mode == "nearest":
@@ -168,7 +172,7 @@ def resize(
 def _region(roi: Edge | None, count: int) -> list[tuple[float, float]]:
     bounds = np.zeros(0) if roi is None else values(roi, "roi")
     if bounds.shape != (2 * count,) or not np.isfinite(bounds).all():
-        raise shape_error(f"needs a start and an end for each of {count} axes as its roi, got {bounds.tolist()}.")
+        raise shape_error(f"needs a start and an end for each of {count} axes as its roi, got {bounds}.")
     return list(zip(bounds[:count].tolist(), bounds[count:].tolist(), strict=True))
 
 

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._native import pool_regions
-from ...graph import FLOAT, INT, Array, Constant, Edge, as_edge, operator, shape_error, unsupported
-from ...graph.primitive import require_sane_size
+from ...graph import FLOAT, INT, Array, Constant, Edge, as_edge, operator, shape_error, subject, unsupported
+from ...graph.limits import require_constant, require_nodes, require_table
 from ..primitives.indexing import GATHER, MAX_FLOAT_INDEX
 from ..primitives.scalar import ADD, FLOOR, MAXIMUM, MINIMUM, MUL, ROUND, WHERE, number
 from ..primitives.views import broadcast, concat, permute, reshape
 from .casts import converted
-from .checks import integers, require_float, require_images, values
+from .checks import require_float, require_images, sizes_in, values
 from .convolution import check_weight, conv
 from .indexing import gather, require_indices
 from .reductions import largest, total
@@ -84,6 +84,7 @@ def _terms(images: Edge, taps: Sequence[Sequence[_Tap]]) -> Iterator[Edge]:
     if not 0 < math.prod(sizes) <= MAX_FLOAT_INDEX:
         raise unsupported(f"samples from {math.prod(sizes):,} pixels; 1 to {MAX_FLOAT_INDEX:,} are supported.")
     pixels = reshape(images, (batch, math.prod(sizes), channels))
+    require_nodes(subject(), math.prod(map(len, taps)))
     for corner in product(*taps):
         flat = reduce(ADD, [tap.position * math.prod(sizes[axis + 1 :]) for axis, tap in enumerate(corner)])
         found = GATHER(pixels, reshape(flat, (batch, math.prod(flat.shape[1:]), 1)), axis=1)
@@ -110,11 +111,11 @@ def grid_sample(
 @operator("AffineGrid")
 def affine_grid(theta: Edge, size: Edge, *, align_corners: int = 0) -> Edge:
     require_float(theta)
-    shape = integers(size, "size")
+    shape = sizes_in(size, "size")
     sizes = shape[2:]
     if not sizes or min(sizes) < 1 or theta.shape != (shape[0], len(sizes), len(sizes) + 1):
         raise shape_error(f"cannot make a grid for shape {tuple(shape)} from matrices of shape {theta.shape}.")
-    require_sane_size(math.prod(sizes), FLOAT)
+    require_constant(subject(), math.prod(sizes) * (len(sizes) + 1), INT)
     ticks = [np.linspace(-1, 1, count) * (1 if align_corners else 1 - 1 / count) for count in sizes]
     points = np.stack([*np.meshgrid(*ticks, indexing="ij")[::-1], np.ones(sizes)], -1).reshape(-1, len(sizes) + 1)
     return reshape(as_edge(points, FLOAT) @ permute(theta, (0, 2, 1)), (shape[0], *sizes, len(sizes)))
@@ -123,6 +124,7 @@ def affine_grid(theta: Edge, size: Edge, *, align_corners: int = 0) -> Edge:
 def _bin_taps(start: Edge, length: Edge, bins: int, samples: int, size: int, axis: int) -> list[_Tap]:
     """Shaped (1, regions, bins down, samples down, bins across, samples across, 1), with 1s for the other axis."""
     shape = (1, 1, *((bins, samples, 1, 1) if axis == 0 else (1, 1, bins, samples)), 1)
+    require_table(subject(), bins * samples)
     places = (np.arange(bins * samples) + 0.5).reshape(shape) / samples
     start, length = (reshape(each, (1, each.shape[0], 1, 1, 1, 1, 1)) for each in (start, length))
     x = start + length / bins * places
@@ -136,13 +138,13 @@ def _bin_taps(start: Edge, length: Edge, bins: int, samples: int, size: int, axi
 def _samples_per_bin(lengths: Array, bins: Sequence[int], asked: int = 0) -> Array:
     """Unless a number is asked for, a region has as many samples as pixels."""
     counts = np.full(lengths.shape, asked, FLOAT) if asked > 0 else np.ceil(lengths / np.array(bins, FLOAT)).clip(0)
-    require_sane_size(float(np.prod(counts.max(0, initial=1), dtype=float)) * math.prod(bins), FLOAT)
+    require_constant(subject(), float(np.prod(counts.max(0, initial=1), dtype=float)) * math.prod(bins), FLOAT)
     return counts.astype(INT)
 
 
 def _pooled_at_once(x: Edge, samples: Edge, extents: Edge, bins: Sequence[int], asked: int) -> Edge:
     """In a tail, where NumPy would store every tap of every sample."""
-    require_sane_size(math.prod((*samples.shape, x.shape[1], *bins)), FLOAT)
+    require_constant(subject(), math.prod((*samples.shape, x.shape[1], *bins)), FLOAT)
     images, owners, places = (values(edge, "regions") for edge in (_channels_last(x), samples, extents))
     return Constant(
         pool_regions(images, owners.astype(INT), places, _samples_per_bin(places[:, 2:], bins, asked), bins)
@@ -180,7 +182,7 @@ def roi_align(
         shape = (samples.shape[0], *bins, x.shape[1])
         if min(counts) < 1:
             return broadcast(number(0), shape)
-        require_sane_size(math.prod((*shape, *counts)), FLOAT)
+        require_constant(subject(), math.prod((*shape, *counts)), FLOAT)
         taps = [[_Tap(reshape(converted(samples, FLOAT), (1, shape[0], 1, 1, 1, 1, 1)), number(1))]]
         taps += [_bin_taps(starts[:, i], lengths[:, i], bins[i], counts[i], x.shape[2 + i], i) for i in range(2)]
         if mode == "max":  # of the weighted pixels, not of their sums
@@ -227,6 +229,7 @@ def deform_conv(
     ):
         raise shape_error(f"has offsets or a mask that do not fit a kernel of {kernel} and an output of {output}.")
     images, points = batch * offset_group, math.prod(output)
+    require_constant(subject(), count * points * len(sizes), INT)
     shifts, taps = reshape(offsets, (images, count, len(sizes), points, 1)), []
     for index, (window, axis) in enumerate(axes):
         in_kernel, in_output = np.indices(kernel)[index].reshape(-1, 1, 1), np.indices(output)[index].reshape(-1, 1)

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 
 from ...graph import Edge, operator, shape_error
 from ...graph import axis as from_front
+from ...graph.limits import MAX_NODES
 from ..primitives import views
 from .checks import integers
 
@@ -16,7 +17,7 @@ def split(x: Edge, sizes: Edge | None = None, *, axis: int = 0, num_outputs: int
     total = x.shape[index]
     if sizes is not None:
         lengths = integers(sizes, "sizes")
-    elif 1 <= num_outputs <= max(total, 2**10):
+    elif 1 <= num_outputs <= MAX_NODES:
         length = -(-total // num_outputs)
         lengths = [length] * (num_outputs - 1) + [total - length * (num_outputs - 1)]
     else:

@@ -7,12 +7,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from ...graph import INT, Constant, Edge, operator, shape_error
+from ...graph import Constant, Edge, operator, shape_error, subject
 from ...graph import axis as from_front
-from ...graph.primitive import require_sane_size
+from ...graph.limits import require_constant, require_rank, require_shape, require_table
 from ..primitives import views
 from ..primitives.scalar import broadcast_shape
-from .checks import distinct_axes, integers, require_same_type, values
+from .checks import distinct_axes, integers, require_same_type, sizes_in, values
 from .indexing import gather
 
 
@@ -23,7 +23,7 @@ def identity(x: Edge) -> Edge:
 
 @operator("Reshape")
 def reshape(x: Edge, shape: Edge, *, allowzero: int = 0) -> Edge:
-    asked = integers(shape, "shape")
+    asked = sizes_in(shape, "shape")
     sizes = [x.shape[i] if size == 0 and not allowzero and i < x.ndim else size for i, size in enumerate(asked)]
     total, known = math.prod(x.shape), math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known == 0:
@@ -53,6 +53,7 @@ def squeeze(x: Edge, axes: Edge | None = None) -> Edge:
 @operator("Unsqueeze")
 def unsqueeze(x: Edge, axes: Edge) -> Edge:
     added, sizes = integers(axes, "axes"), list(x.shape)
+    require_rank(subject(), x.ndim + len(added))
     for axis in sorted(distinct_axes(added, x.ndim + len(added))):
         sizes.insert(axis, 1)
     return views.reshape(x, sizes)
@@ -68,11 +69,11 @@ def transpose(x: Edge, *, perm: list[int] | None = None) -> Edge:
 
 @operator("Expand")
 def expand(x: Edge, shape: Edge) -> Edge:
-    sizes = tuple(integers(shape, "shape"))
+    sizes = tuple(sizes_in(shape, "shape"))
     if any(size < 0 for size in sizes):
         raise shape_error(f"cannot expand shape {x.shape} to {sizes}.")
     if isinstance(x, Constant):
-        require_sane_size(math.prod(size or 1 for size in sizes), x.dtype)
+        require_constant(subject(), math.prod(size or 1 for size in sizes), x.dtype)
     return views.broadcast(x, broadcast_shape(x.shape, sizes))
 
 
@@ -109,7 +110,7 @@ def _pad_axis(x: Edge, axis: int, before: int, after: int, mode: str) -> Edge:
     if not size and max(before, after):
         raise shape_error(f"cannot pad an empty axis by ({before}, {after}) in {mode} mode.")
     if max(before, after) > {"reflect": size - 1, "wrap": size, "edge": math.inf}[mode] and size:  # several times over
-        require_sane_size(before + size + after, INT)
+        require_table(subject(), before + size + after)
         repeated: Edge = gather(x, np.pad(np.arange(size), (before, after), cast(Any, mode)), axis=axis)
         return repeated
     head, tail = {
@@ -139,6 +140,8 @@ def pad(x: Edge, pads: Edge, value: Edge | None = None, axes: Edge | None = None
         kept = range(x.shape[axis])[max(-before, 0) : max(x.shape[axis] + after, 0)]
         x = views.take(x, views.along(x.shape, axis, kept))
         borders[axis] = (max(before, 0), max(after, 0)) if kept else (size, 0)  # a cut may reach the other padding
+    shape = tuple(size + sum(border) for size, border in zip(x.shape, borders, strict=True))
+    require_shape(subject(), shape)
     if mode != "constant":
         for axis, border in enumerate(borders):
             x = _pad_axis(x, axis, *border, mode)
@@ -146,6 +149,5 @@ def pad(x: Edge, pads: Edge, value: Edge | None = None, axes: Edge | None = None
     fills = np.zeros(1) if value is None or 0 in value.shape else values(value, "padding value")
     if fills.size != 1:
         raise shape_error(f"needs one value to pad with, got shape {fills.shape}.")
-    shape = tuple(size + sum(border) for size, border in zip(x.shape, borders, strict=True))
     region = tuple(range(before, before + size) for size, (before, _) in zip(x.shape, borders, strict=True))
     return x if shape == x.shape else views.ASSEMBLE(x, shape=shape, regions=(region,), fill=fills.item())

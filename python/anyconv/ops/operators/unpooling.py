@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph import FLOAT, Array, Edge, as_edge, operator, shape_error, unsupported
+from ...graph import FLOAT, INT, Array, Edge, as_edge, operator, shape_error, subject, unsupported
+from ...graph.limits import require_constant, require_shape, require_table
 from ..primitives.indexing import GATHER, MAX_FLOAT_INDEX, SCATTER, zeros
 from ..primitives.reduction import MAX
 from ..primitives.scalar import EQUAL, WHERE, number
@@ -19,6 +20,7 @@ from .indexing import gather, require_indices
 
 def window_positions(window: Window, axis: int) -> Array:
     """(outputs, taps) along one axis. A tap in the padding repeats one that is not."""
+    require_table(subject(), window.output[axis] * window.kernel[axis])
     starts = np.arange(window.output[axis]) * window.stride[axis] - window.pad_begin[axis]
     positions = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
     inside = (positions >= 0) & (positions < window.input[axis])
@@ -38,6 +40,7 @@ def first_maxima(x: Edge, y: Edge, positions: Sequence[Array], *, column_major: 
     sizes = x.shape[2:]
     if math.prod(sizes) > MAX_FLOAT_INDEX:
         raise unsupported(f"gives indices into at most {MAX_FLOAT_INDEX:,} pixels, got shape {x.shape}.")
+    require_constant(subject(), math.prod(each.size for each in positions), INT)
     places = np.zeros((), FLOAT)
     for size, each in zip(sizes, positions, strict=True):
         places = places[..., None, None] * size + each
@@ -64,6 +67,7 @@ def _unpooled(x: Edge, indices: Edge, shape: Sequence[int], kept: int) -> Edge:
         raise shape_error(f"needs indices of its input's shape, {x.shape}, got {indices.shape}.")
     if len(shape) != x.ndim or min(shape) < 0:
         raise shape_error(f"cannot unpool shape {x.shape} to {tuple(shape)}.")
+    require_shape(subject(), shape)
     require_indices(indices, math.prod(shape[kept:]), negative=False)
     flat = (*x.shape[:kept], math.prod(x.shape[kept:]))
     base = zeros((*shape[:kept], math.prod(shape[kept:])))

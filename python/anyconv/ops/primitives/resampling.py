@@ -11,7 +11,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...graph import FLOAT, Array, Constant, Edge, Node, Primitive, Spec
+from ...graph import FLOAT, Array, Constant, Edge, Node, Primitive, Spec, subject
+from ...graph.limits import require_table
 from .views import permute, reshape
 
 _HEAD = 2  # columns of a table before the weights
@@ -19,6 +20,7 @@ _HEAD = 2  # columns of a table before the weights
 
 def table(outputs: Array, inputs: Array, weights: Array, size: int) -> Constant:
     """The table of `size` positions in which each of `outputs` draws on its entry of `inputs`. The arrays broadcast."""
+    require_table(subject(), size)
     outputs, inputs, weights = np.broadcast_arrays(outputs, inputs, weights)
     counts = weights != 0
     outputs, inputs, weights = outputs[counts], inputs[counts], weights[counts]
@@ -26,10 +28,16 @@ def table(outputs: Array, inputs: Array, weights: Array, size: int) -> Constant:
     np.minimum.at(first, outputs, inputs)
     np.maximum.at(end, outputs, inputs + 1)
     lengths = np.maximum(end - first, 0)
+    require_table(subject(), size * int(lengths.max(initial=1)))
     rows = np.zeros((size, _HEAD + lengths.max(initial=1)))
     rows[:, 0], rows[:, 1] = first, lengths
     np.add.at(rows, (outputs, _HEAD + inputs - first[outputs]), weights)
     return Constant(rows.astype(FLOAT))
+
+
+def _unchanged(size: int) -> Constant:
+    require_table(subject(), size)
+    return table(np.arange(size), np.arange(size), np.ones(1), size)
 
 
 def _taps(rows: Array) -> tuple[Array, Array]:
@@ -76,8 +84,7 @@ def resample(x: Edge, tables: Mapping[int, Edge]) -> Edge:
         last = max(pending)
         first = last - 1 if last - 1 in pending or (last == x.ndim - 1 and x.ndim > 3) else last
         before, sizes, after = x.shape[:first], (1, *x.shape[first : last + 1])[-2:], x.shape[last + 1 :]
-        unchanged = np.arange(sizes[0])
-        rows = pending.pop(last - 1) if last - 1 in pending else table(unchanged, unchanged, np.ones(1), sizes[0])
+        rows = pending.pop(last - 1) if last - 1 in pending else _unchanged(sizes[0])
         columns = pending.pop(last)
         if before and not after:
             y = RESAMPLE(reshape(x, (before[0], math.prod(before[1:]), *sizes)), rows, columns)
