@@ -5,10 +5,19 @@ import pytest
 
 import anyconv as ac
 from anyconv.backends.opencl import context
+from anyconv.compiler import checking
 from placements import PLACES
 
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # halves PoCL's compile time
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # or the oracles' idle threads spin on the cores of the other workers
+
+
+def pytest_addoption(parser):
+    parser.addoption("--check-arenas", action="store_true", help="run every plan in the arenas' checking mode")
+
+
+def pytest_configure(config):
+    checking.enabled = config.getoption("--check-arenas")
 
 
 @pytest.fixture(scope="session", autouse=True)

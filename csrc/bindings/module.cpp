@@ -5,6 +5,7 @@
 PYBIND11_MODULE(_native, module) {
   module.def("processor_name", anyconv::processor_name);
   module.def("cores", anyconv::os::cores);
+  module.def("cache_bytes", anyconv::cache_bytes);
   module.def("memory_bytes", anyconv::os::memory_bytes);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -12,10 +12,10 @@ namespace {
 
 namespace py = pybind11;
 
-Target make_target(const std::string& instruction_set, int threads) {
-  require(threads > 0, "a target needs a thread");
+Target make_target(const std::string& instruction_set, int threads, Index cache_bytes) {
+  require(threads > 0 && cache_bytes > 0, "a target needs a thread and a cache");
   for (const Kernels* kernels : available_kernels()) {
-    if (kernels->name == instruction_set) return {*kernels, threads, cache_bytes()};
+    if (kernels->name == instruction_set) return {*kernels, threads, cache_bytes};
   }
   throw std::invalid_argument("this machine cannot run the instruction set " + instruction_set);
 }
@@ -53,7 +53,6 @@ void bind_records(py::module_& module) {
   py::class_<Target>(module, "Target")
       .def(py::init(&make_target))
       .def_readonly("threads", &Target::threads)
-      .def_readonly("cache_bytes", &Target::cache_bytes)
       .def_property_readonly("lanes", [](const Target& target) { return target.kernels.lanes; })
       .def_property_readonly("panel_width", [](const Target& target) { return target.kernels.gemm.panel_width; });
   py::class_<View>(module, "View")

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from ..backends import Buffer, View
+from ..backends import Buffer, Step, View
 from ..backends.python import PythonKernel
 from ..graph import Block, State, Value
-from .layout import Entry
+from .entry import Entry, steady_and_changing
 from .routine import Routine
 
 
@@ -34,25 +34,16 @@ class _Recipe:
     result: _Derived
 
 
-def _changing_buffers(entries: Sequence[Entry], known: set[Buffer]) -> set[Buffer]:
-    """Those that differ from run to run. A step that touches one taints all that it writes."""
-    changing, count = set(known), -1
-    while count != len(changing):
-        count = len(changing)
-        for kernel, reads, writes in (entry.step for entry in entries):
-            has_state = isinstance(kernel, PythonKernel) and kernel.has_state
-            if has_state or any(view.buffer in changing for view in reads + writes):
-                changing.update(view.buffer for view in writes)
-    return changing
+def _has_state(step: Step) -> bool:
+    return isinstance(step.kernel, PythonKernel) and step.kernel.has_state
 
 
 class Residents:
     """The buffers that a plan finds filled: weights, constants, and what is derived from them."""
 
     def __init__(self, entries: Sequence[Entry], sources: Mapping[Buffer, State | Value], per_run: set[Buffer]) -> None:
-        changing = _changing_buffers(entries, per_run)
-        self.remaining = [entry for entry in entries if entry.step.writes[0].buffer in changing]
-        self._hoisted = [entry for entry in entries if entry.step.writes[0].buffer not in changing]
+        stateful = {view.buffer for entry in entries if _has_state(entry.step) for view in entry.step.writes}
+        self._hoisted, self.remaining = steady_and_changing(entries, per_run | stateful)
         self._sources = sources
         self.states = list(dict.fromkeys(source for source in sources.values() if isinstance(source, State)))
         self._state_index = {state: index for index, state in enumerate(self.states)}

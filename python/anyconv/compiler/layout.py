@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -20,21 +19,12 @@ from ..graph import FLOAT, HOST, Constant, DType, Edge, Graph, Node, Shape, Spac
 from ..graph.arrays import unbroadcast
 from ..ops.primitives import CONV, MAP
 from ..ops.primitives.views import ASSEMBLE, BROADCAST, PERMUTE, SLICE, VIEWS
+from .entry import Entry
 from .halving import feature_maps
 from .selection import Choice
 from .table import Row
 
 Order = tuple[int, ...] | None  # None is C order
-
-
-@dataclass(eq=False, slots=True)
-class Entry:
-    """A step, with who runs it and how `explain` shows it."""
-
-    engine: Engine
-    step: Step
-    row: Row
-    flops: int = 0
 
 
 _constant_values: WeakKeyDictionary[Constant, Value] = WeakKeyDictionary()

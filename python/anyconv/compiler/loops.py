@@ -16,7 +16,8 @@ from ..backends import Address, Buffer, Engine, Event, Segment, Step, View
 from ..graph import HOST, Block, Edge, Graph, Node, Shape, Space
 from ..graph.arrays import DType
 from ..ops.primitives.scan import LOOP_END, LOOP_START, Body
-from .layout import Entry, Scheduler
+from .entry import Entry, steady_and_changing
+from .layout import Scheduler
 from .routine import Routine
 from .selection import Choice
 
@@ -152,21 +153,20 @@ class LoopScheduler(Scheduler):
             self._views[output] = {space: sequence}
 
         # Steps that no iteration changes, such as packing the weights, go before the loop.
-        entries, changing, count = self.entries[self._first_entry :], set(self._windows), -1
-        while count != len(changing):
-            count = len(changing)
-            for _, reads, writes in (entry.step for entry in entries):
-                if any(view.buffer in changing for view in reads + writes):
-                    changing.update(view.buffer for view in writes)
-        self.entries[self._first_entry :] = [each for each in entries if each.step.writes[0].buffer not in changing]
-        self.entries.append(self._loop([each for each in entries if each.step.writes[0].buffer in changing], body))
+        steady, changing = steady_and_changing(self.entries[self._first_entry :], self._windows)
+        self.entries[self._first_entry :] = [*steady, self._loop(changing, body)]
 
     def _loop(self, entries: Sequence[Entry], body: Body) -> Entry:
         slots: dict[Buffer, _Window] = {}
 
         def outside(view: View) -> View:
+            """What the view covers in all iterations."""
             window = slots[view.buffer] = self._windows.get(view.buffer, _Window(view.buffer, 0, 0))
-            return view._replace(buffer=window.sequence)
+            if not window.stride:
+                return view._replace(buffer=window.sequence)
+            first, stride = window.first // view.dtype.itemsize, window.stride // view.dtype.itemsize
+            shape, strides = (body.steps, *view.shape), (stride, *view.strides)
+            return View(window.sequence, view.dtype, shape, strides, view.offset + first)
 
         reads = tuple(outside(view) for entry in entries for view in entry.step.reads)
         writes = tuple(outside(view) for entry in entries for view in entry.step.writes)

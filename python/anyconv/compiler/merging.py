@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..backends import Step
-from .layout import Entry
+from .entry import Entry
 
 _REACH = 3  # steps that one may move up by; its results then live that much longer
 

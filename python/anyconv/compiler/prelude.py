@@ -13,7 +13,7 @@ from ..backends import Buffer, View
 from ..graph import Constant, Edge, Graph, Node, State, Value
 from ..ops.primitives.scalar import Function
 from ..ops.primitives.views import VIEWS
-from .layout import Entry
+from .entry import Entry
 
 
 @dataclass(frozen=True, eq=False)

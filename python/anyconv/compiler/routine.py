@@ -10,8 +10,8 @@ from typing import Any
 from ..backends import Address, Buffer, Event, Segment
 from ..backends.engine import moving
 from ..graph import Block, Space
-from . import memory
-from .layout import Entry
+from . import checking, memory
+from .entry import Entry
 
 
 class Routine:
@@ -38,6 +38,13 @@ class Routine:
 
         self._segments: list[Segment] = []
         self._prerequisites: list[list[int]] = []  # for each segment, the earlier ones that write what it reads
+        if checking.enabled:
+            self._segments.append(checking.CheckedSegment(entries, addresses, dict(enumerate(self.arenas, slots))))
+            self._prerequisites.append([])
+        else:
+            self._link(entries, addresses)
+
+    def _link(self, entries: Sequence[Entry], addresses: Mapping[Buffer, Address]) -> None:
         writers: dict[Buffer, set[int]] = {}
         for index, (engine, group) in enumerate(groupby(entries, lambda entry: entry.engine)):
             steps = [entry.step for entry in group]

@@ -79,8 +79,9 @@ class HostEngine(Engine):
     space = HOST
     copy_backend = BackendType.AVX
 
-    def __init__(self, instruction_set: str, threads: int) -> None:
-        self.machine = Machine(instruction_set, threads)
+    def __init__(self, instruction_set: str, threads: int, cache_bytes: int | None = None) -> None:
+        """`cache_bytes` stands in for the size of a core's L2 cache."""
+        self.machine = Machine(instruction_set, threads, cache_bytes or native.cache_bytes())
         self.identity = f"{native.processor_name()}, {instruction_set}, {threads} thread{'s' * (threads > 1)}"
         self.implementations = {
             primitive: [entry(self.machine) for entry in entries] for primitive, entries in _IMPLEMENTATIONS.items()

@@ -28,9 +28,9 @@ _CORES_THAT_FILL_MEMORY = 6
 class Machine:
     """Estimates need only rank the claims on one node, so they assume a typical core."""
 
-    def __init__(self, instruction_set: str, threads: int) -> None:
-        self.target = native.Target(instruction_set, threads)
-        self.threads, self.lanes, self.cache_bytes = threads, self.target.lanes, self.target.cache_bytes
+    def __init__(self, instruction_set: str, threads: int, cache_bytes: int) -> None:
+        self.target = native.Target(instruction_set, threads, cache_bytes)
+        self.threads, self.lanes, self.cache_bytes = threads, self.target.lanes, cache_bytes
 
     def whole_vectors(self, channels: int) -> int:
         return -(-channels // self.lanes) * self.lanes
