@@ -8,7 +8,7 @@ unexport MAKEFLAGS # or Ninja looks for make's job server, and complains
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 FORMATTED = $(shell find csrc tests/native python -name '*.cpp' -o -name '*.h' -o -name '*.cl')
 
-.PHONY: demo test fuzz test-native test-asan test-neon test-nehalem lint format wheel clean
+.PHONY: demo test differential fuzz test-native test-asan test-neon test-nehalem lint format wheel clean
 .PHONY: bench bench-overheads bench-train bench-scaling bench-layers bench-zoo bench-gpu
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -30,6 +30,9 @@ test-nehalem: $(VENV)/.built
 # Ten CPU minutes of damaged input for each target in tests/fuzz/targets. ARGS="idx --seconds 60" is less.
 fuzz: $(VENV)/.extra-test
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
+differential: $(VENV)/.extra-test
+	PYTHONPATH=tests $(BIN)/python -m differential $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	ruff check .

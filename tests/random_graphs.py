@@ -41,6 +41,9 @@ class _Builder:
         self.shapes[name] = np.shape(values)
         return name
 
+    def number(self, value):
+        return self.constant(value, np.float32)
+
     def weight(self, *shape, fan_in=1):
         """Every other time, one that is there already."""
         twins = [name for name, each in self.stored.items() if name[0] == "w" and tuple(each.dims) == shape]
@@ -102,10 +105,58 @@ class _Builder:
         return self.add("Conv", x, self.weight(outputs, *patch, fan_in=math.prod(patch)), *bias, group=group, **attrs)
 
     def block(self, x, shape):
-        y = self.conv(x, shape)
-        for step in (self.batch_norm, self.binary, self.activation):
-            y = step(y, self.shapes[y]) if self.between(0, 2) else y
+        return self.perhaps(self.conv(x, shape), self.batch_norm, self.binary, self.activation)
+
+    def layer(self, x, outputs, taps=1, stride=1, group=1):
+        """A convolution of the usual kind."""
+        rank = self.spatial(shape := self.shapes[x])
+        patch = (shape[1] // group, *[taps] * rank)
+        weights = [self.weight(outputs, *patch, fan_in=math.prod(patch)), self.weight(outputs)][: self.between(1, 2)]
+        return self.add("Conv", x, *weights, group=group, strides=[stride] * rank, pads=[taps // 2] * 2 * rank)
+
+    def perhaps(self, x, *steps):
+        for step in steps:
+            x = step(x, self.shapes[x]) if self.between(0, 2) else x
+        return x
+
+    def bottleneck(self, x, shape):
+        """What may run as one chain: a convolution, a depthwise one or a pooling, and a 1x1."""
+        self.spatial(shape)
+        y = self.perhaps(self.layer(x, width := self.pick(CHANNELS), self.pick((1, 1, 3))), self.activation)
+        if self.between(0, 2):
+            y = self.layer(y, width, self.pick((3, 3, 5, 7)), self.pick((1, 1, 2)), width)
+            y = self.perhaps(y, self.batch_norm, self.activation)
+        else:
+            y = self.pool(y, self.shapes[y])
+        return self.perhaps(self.layer(y, shape[1]), self.binary) if self.between(0, 2) else y
+
+    def dense_block(self, x, shape):
+        """Each 1x1 may compute the work before it, and each concatenation extends the last."""
+        self.spatial(shape)
+        pieces, y = [x], x
+        for _ in range(self.between(1, 3)):
+            y = self.perhaps(y, self.pick((self.batch_norm, self.squeeze_excite)), self.activation)
+            pieces.append(self.layer(y, self.pick(CHANNELS[:6])))
+            y = self.add("Concat", *pieces, axis=1)
         return y
+
+    def exported_layer(self, x, shape):
+        """As converters from TensorFlow write it: padding apart, and the bias between two transposes."""
+        rank = self.spatial(shape)
+        y = self.add("Pad", x, self.constant([0, 0, *self.between(0, 1, rank), 0, 0, *self.between(0, 2, rank)]))
+        y = self.layer(y, width := self.pick(CHANNELS), self.pick((1, 3, 7)), self.pick((1, 2)))
+        y = self.add("Add", self.add("Transpose", y, perm=[0, *range(2, rank + 2), 1]), self.weight(width))
+        y = self.perhaps(y, self.spelled_normalization, self.activation)
+        return self.add("Transpose", y, perm=[0, rank + 1, *range(1, rank + 1)])
+
+    def spelled_normalization(self, x, shape):
+        def mean(y):
+            return self.with_axes("ReduceMean", y, [axis], 18)
+
+        axis = self.pick((-1, -1, min(1, len(shape) - 1)))
+        centred = self.add("Sub", x, mean(x))
+        variance = self.add("Add", mean(self.add("Pow", centred, self.number(2))), self.number(0.1))
+        return self.add("Div", centred, self.add("Sqrt", variance))
 
     def conv_transpose(self, x, shape):
         attrs = self.window(shape)
@@ -144,13 +195,19 @@ class _Builder:
         return self.add(self.pick(("Softmax", "LogSoftmax")), x, axis=axis)
 
     def activation(self, x, shape):
-        kind = self.between(0, 7)
+        kind = self.between(0, 9)
         if kind == 0:
             return self.add("Mul", x, self.add("Sigmoid", x))
         if kind == 1:
-            return self.add("Clip", x, self.constant(-0.5, np.float32), self.constant(1.5, np.float32))
+            return self.add("Clip", x, self.number(-0.5), self.number(1.5))
         if kind == 2:
             return self.add("PRelu", x, self.weight(*shape[1:2], *[1] * (len(shape) - 2)))
+        if kind == 3:  # hard swish
+            gate = self.add("Clip", self.add("Add", x, self.number(3)), self.number(0), self.number(6))
+            return self.add("Div", self.add("Mul", x, gate), self.number(6))
+        if kind == 4:  # GELU
+            gate = self.add("Add", self.add("Erf", self.add("Div", x, self.number(2**0.5))), self.number(1))
+            return self.add("Mul", self.add("Mul", x, gate), self.number(0.5))
         return self.add(self.pick(ACTIVATIONS), x)
 
     def binary(self, x, shape):
@@ -187,7 +244,7 @@ class _Builder:
     def pad(self, x, shape):
         mode = self.pick(("constant", "constant", "reflect", "edge"))
         most = [min(2, size - 1) if axis > 1 or mode == "constant" else 0 for axis, size in enumerate(shape)]
-        fill = [self.constant(self.pick((0, 0, -0.5)), np.float32)] if mode == "constant" else []
+        fill = [self.number(self.pick((0, 0, -0.5)))] if mode == "constant" else []
         return self.add("Pad", x, self.constant([self.between(0, each) for each in most * 2]), *fill, mode=mode)
 
     def transpose(self, x, shape):
@@ -251,6 +308,8 @@ _STEPS = (
     *(_Builder.conv_transpose, _Builder.squeeze_excite, _Builder.batch_norm, _Builder.normalization, _Builder.split),
     *(_Builder.slice, _Builder.pad, _Builder.transpose, _Builder.reshape, _Builder.shuffle, _Builder.gather),
     *(_Builder.reduce, _Builder.product, _Builder.sample, _Builder.resize),
+    *(_Builder.bottleneck, _Builder.bottleneck, _Builder.dense_block, _Builder.exported_layer),
+    _Builder.spelled_normalization,
 )
 
 
@@ -282,3 +341,10 @@ def random_graph(seed, steps=12):
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", builder.opset)], ir_version=10)
     return model, [builder.rng.standard_normal(shape).astype(np.float32) for _ in inputs]
+
+
+def assert_agree(found, expected, message=""):
+    pairs = zip(found, expected, strict=True) if isinstance(expected, tuple) else [(found, expected)]
+    for ours, theirs in pairs:
+        bound = 1e-4 * max(1, np.abs(theirs).max())
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=bound, strict=True, err_msg=message)

@@ -37,6 +37,22 @@ def integers(rng, *shape):
     return rng.integers(-3, 4, shape).astype(np.float32)
 
 
+# Inputs: 0 the convolution, 1 per channel, 2 of the same shape, 3 per sample and channel, 4 per pixel.
+EPILOGUES = [
+    (("max", 0, 0.0), lambda y, c, r, s, p: np.maximum(y, 0)),
+    (("min", ("max", ("add", 2, ("add", 0, 1)), 0.0), 6.0), lambda y, c, r, s, p: np.clip(y + c + r, 0, 6)),
+    (("max", ("min", 0, -1.0), 2.0), lambda y, c, r, s, p: np.maximum(np.minimum(y, -1), 2)),
+    (("add", ("max", 0, 0.0), 2), lambda y, c, r, s, p: np.maximum(y, 0) + r),
+    (("add", 0, 0), lambda y, c, r, s, p: y + y),
+    (("mul", ("add", 0, 2), ("abs", ("add", 0, 2))), lambda y, c, r, s, p: (y + r) * abs(y + r)),
+    (("sub", ("mul", ("add", 0, 3), ("neg", 1)), 4), lambda y, c, r, s, p: (y + s) * -c - p),
+]
+
+
+def epilogue_shapes(shape):
+    return [(shape[1], 1, 1), shape, (*shape[:2], 1, 1), shape[2:]]
+
+
 class Surroundings:
     def __init__(self, follower=None):
         self.follower = follower
@@ -129,9 +145,9 @@ def run_all(engine, node, arrays, gap=0):
     ]
 
 
-def assert_matches(name, found, expected):
-    """Exactly, except for Winograd and the FFT, whose fractions round."""
+def assert_matches(name, found, expected, sums=1):
+    """Exactly, except for Winograd and the FFT, whose fractions round. An epilogue may shrink `sums`, but not that."""
     if "winograd" in name or "fft" in name:
-        assert np.linalg.norm(found - expected) <= 2e-5 * max(np.linalg.norm(expected), 1), name
-    else:
+        assert np.linalg.norm(found - expected) <= 2e-5 * max(np.linalg.norm(expected), np.linalg.norm(sums), 1), name
+    elif not np.array_equal(found, expected):
         np.testing.assert_array_equal(found, expected, err_msg=name)

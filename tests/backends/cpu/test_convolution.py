@@ -2,22 +2,23 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 
 from anyconv.backends.cpu import host_engine
 from anyconv.ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
 from anyconv.ops.window import slide
-from backends.cpu.rig import Surroundings, assert_matches, claims, integers, map_node, record, run_all, run_claim
-
-
-def oracle(x, weight, bias, grad, window, groups):
-    """The output and both gradients, from PyTorch in float64."""
-    x, weight = (torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in (x, weight))
-    padded = F.pad(x, (window.pad_begin[1], window.pad_end[1], window.pad_begin[0], window.pad_end[0]))
-    y = F.conv2d(padded, weight, torch.tensor(bias).double(), window.stride, 0, window.dilation, groups)
-    y.backward(torch.tensor(grad).double())
-    return y.detach().numpy(), x.grad.numpy(), weight.grad.numpy()
+from backends.cpu.rig import (
+    EPILOGUES,
+    Surroundings,
+    assert_matches,
+    claims,
+    epilogue_shapes,
+    integers,
+    map_node,
+    record,
+    run_all,
+    run_claim,
+)
+from differential.oracles import convolution as oracle
 
 
 def check_all_passes(engine, draw, batch, inputs, outputs, window, groups=1, gap=0):
@@ -140,18 +141,6 @@ def test_large_and_lopsided_shapes_are_exact(engine, batch, inputs, outputs, win
     check_all_passes(engine, lambda *size: integers(rng, *size), batch, inputs, outputs, window)
 
 
-# Inputs: 0 the convolution, 1 per channel, 2 of the same shape, 3 per sample and channel, 4 per pixel.
-EPILOGUES = [
-    (("max", 0, 0.0), lambda y, c, r, s, p: np.maximum(y, 0)),
-    (("min", ("max", ("add", 2, ("add", 0, 1)), 0.0), 6.0), lambda y, c, r, s, p: np.clip(y + c + r, 0, 6)),
-    (("max", ("min", 0, -1.0), 2.0), lambda y, c, r, s, p: np.maximum(np.minimum(y, -1), 2)),
-    (("add", ("max", 0, 0.0), 2), lambda y, c, r, s, p: np.maximum(y, 0) + r),
-    (("add", 0, 0), lambda y, c, r, s, p: y + y),
-    (("mul", ("add", 0, 2), ("abs", ("add", 0, 2))), lambda y, c, r, s, p: (y + r) * abs(y + r)),
-    (("sub", ("mul", ("add", 0, 3), ("neg", 1)), 4), lambda y, c, r, s, p: (y + s) * -c - p),
-]
-
-
 @pytest.mark.parametrize(("expression", "formula"), EPILOGUES)
 def test_a_claimed_epilogue_gives_what_the_map_would(engine, expression, formula):
     rng = np.random.default_rng(5)
@@ -171,8 +160,7 @@ def test_a_claimed_epilogue_gives_what_the_map_would(engine, expression, formula
         grad = integers(rng, 2, channels, *window.output)
         y, x_grad, _ = oracle(x, weight, np.zeros(channels), grad, window, groups)
         for op, source, sums in [(CONV, x, y), (CONV_INPUT_GRAD, grad, x_grad)]:
-            shapes = [(channels, 1, 1), sums.shape, (2, channels, 1, 1), sums.shape[2:]]
-            operands = [integers(rng, *shape) for shape in shapes]
+            operands = [integers(rng, *shape) for shape in epilogue_shapes(sums.shape)]
             node = record(op, source, weight, window=window, groups=groups)
             follower = map_node([expression], [node.output, *operands], sums.shape)
             arrays = dict(zip(node.inputs + follower.inputs[1:], [source, weight, *operands], strict=True))

@@ -5,18 +5,7 @@ import numpy as np
 from anyconv.ops.primitives import AVG_POOL, AVG_POOL_GRAD, MAX_POOL, MAX_POOL_GRAD
 from anyconv.ops.window import slide
 from backends.cpu.rig import integers, record, run_all
-
-
-def windows_of(window):
-    """For each output: its position, the input pixels that it covers, and its taps within the padded input."""
-    for output in np.ndindex(window.output):
-        inside, padded = [], 1
-        for axis in range(2):
-            start = output[axis] * window.stride[axis] - window.pad_begin[axis]
-            taps = [start + k * window.dilation[axis] for k in range(window.kernel[axis])]
-            inside.append([tap for tap in taps if 0 <= tap < window.input[axis]])
-            padded *= sum(tap < window.input[axis] + window.pad_end[axis] for tap in taps)
-        yield output, list(itertools.product(*inside)), padded
+from differential import oracles
 
 
 def random_cases(seed):
@@ -40,13 +29,7 @@ def random_cases(seed):
 def test_max_pooling_takes_the_first_maximum_and_a_nan_is_one(engine):
     for window, x, grad, gap in random_cases(0):
         x.flat[::23], x[x == -3] = np.nan, -np.inf
-        y, x_grad = np.full(grad.shape, -np.inf), np.zeros(x.shape)
-        for (row, column), pixels, _ in windows_of(window):
-            if pixels:
-                values = np.stack([x[:, :, i, j] for i, j in pixels])
-                y[:, :, row, column] = values.max(0)
-                for tap, (i, j) in enumerate(pixels):  # argmax gives the first maximum, or the first NaN
-                    x_grad[:, :, i, j] += (values.argmax(0) == tap) * grad[:, :, row, column]
+        y, x_grad = oracles.max_pool(x, grad, window)
         for op, arrays, expected in [(MAX_POOL, [x], y), (MAX_POOL_GRAD, [x, grad], x_grad)]:
             for name, (found,) in run_all(engine, record(op, *arrays, window=window), arrays, gap):
                 np.testing.assert_array_equal(found, expected, err_msg=f"{op} {name} {window}")
@@ -54,11 +37,7 @@ def test_max_pooling_takes_the_first_maximum_and_a_nan_is_one(engine):
 
 def test_average_pooling_divides_by_the_taps_that_count(engine):
     for (window, x, grad, gap), count_pads in zip(random_cases(1), itertools.cycle([False, True])):
-        y, x_grad = np.zeros(grad.shape), np.zeros(x.shape)
-        for (row, column), pixels, padded in windows_of(window):
-            for i, j in pixels:
-                y[:, :, row, column] += x[:, :, i, j] / np.float64(padded if count_pads else len(pixels))
-                x_grad[:, :, i, j] += grad[:, :, row, column] / np.float64(padded if count_pads else len(pixels))
+        y, x_grad = oracles.average_pool(x, grad, window, count_pads)
         for op, array, expected in [(AVG_POOL, x, y), (AVG_POOL_GRAD, grad, x_grad)]:
             node = record(op, array, window=window, count_pads=count_pads)
             for name, (found,) in run_all(engine, node, [array], gap):

@@ -1,0 +1,152 @@
+"""A convolution or a pooling from a seed, as one Problem for each pass. The data are small whole numbers."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from anyconv.graph import Node
+from anyconv.ops import primitives
+from anyconv.ops.window import slide
+from backends.cpu.rig import EPILOGUES, assert_matches, epilogue_shapes, integers, map_node, record
+from differential import oracles
+
+CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 65)
+MOST_MULTIPLICATIONS = 2_000_000
+MOST_WEIGHTS = 60_000
+
+
+@dataclass(frozen=True)
+class Problem:
+    node: Node
+    arrays: dict  # for the node's inputs and the follower's, by Edge
+    expected: np.ndarray  # the node's output
+    gap: int  # how many foreign channels lie between an image's pixels
+    follower: Node | None = None  # a MAP that a claim may absorb
+    followed: np.ndarray | None = None  # its output
+
+    def __str__(self):
+        shapes = [edge.shape for edge in self.node.inputs]
+        return f"{self.node.op} of {shapes}, {self.node.attrs}, gap {self.gap}{', followed' * bool(self.follower)}"
+
+    def check(self, claim, found):
+        expected = self.followed if claim.epilogue else self.expected
+        if self.node.op in (primitives.AVG_POOL, primitives.AVG_POOL_GRAD):  # whose divisions round
+            np.testing.assert_allclose(found, expected, rtol=1e-6, atol=2e-6)
+        else:
+            assert_matches(claim.algorithm, found, expected, self.expected)
+
+
+def _pick(rng, *options):
+    return options[rng.integers(len(options))]
+
+
+def _window(rng, kernel, stride=(1, 1), dilation=(1, 1), ceil_mode=False):
+    spans = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation, strict=True)]
+    pads = _pick(rng, [0] * 4, [span // 2 for span in spans] * 2, rng.integers(0, 5, 4).tolist())
+    room = [_pick(rng, 0, 1, *rng.integers(0, [8, 16, 16, 40]).tolist()) for _ in spans]
+    size = [max(spans[axis] - pads[axis] - pads[axis + 2], 1) + room[axis] for axis in (0, 1)]
+    return slide(size, kernel, stride, dilation, pads, ceil_mode=ceil_mode)
+
+
+def _any_window(rng, ceil_mode=False):
+    dilation = [_pick(rng, 1, 1, 1, 2, 3, 5) for _ in range(2)]
+    return _window(rng, rng.integers(1, 6, 2).tolist(), rng.integers(1, 5, 2).tolist(), dilation, ceil_mode)
+
+
+def _usual_window(rng, ceil_mode=False):
+    return _window(rng, [_pick(rng, 2, 3, 3, 3, 5, 7)] * 2, [_pick(rng, 1, 2)] * 2, ceil_mode=ceil_mode)
+
+
+def _pointwise_window(rng):
+    return slide(_pick(rng, (1, 1), (1, 2), *rng.integers(1, 20, (3, 2)).tolist()), (1, 1), [_pick(rng, 1, 1, 2)] * 2)
+
+
+def _winograd_window(rng):
+    return _window(rng, (3, 3))
+
+
+def _large_window(rng):
+    return _window(rng, [_pick(rng, 1, 4, 5, 5, 7, 7, 9, 11, 17) for _ in range(2)])
+
+
+def _channels(rng):
+    """Groups, and the input and output channels of each."""
+    some, narrow = [_pick(rng, *CHANNELS) for _ in range(2)], _pick(rng, 2, 4, 8, 16)
+    return _pick(
+        rng,
+        *[(1, *some)] * 5,
+        (1, some[0], _pick(rng, 1, 2, 3)),
+        (1, *_pick(rng, (some[0], 130), (270, some[0]), (1100, some[0]))),
+        *[(some[0], 1, 1)] * 2,
+        (some[0], 1, _pick(rng, 2, 3)),
+        (_pick(rng, 2, 3, 5, 9), narrow, narrow),
+        (_pick(rng, 2, 3), *some),
+    )
+
+
+def _in_any_order(rng, array):
+    """Now and then the axes lie in another order, which a kernel that takes any layout then meets."""
+    order = rng.permutation(array.ndim) if rng.random() < 0.3 else np.arange(array.ndim)
+    return array.transpose(order).copy().transpose(np.argsort(order))
+
+
+def _problem(rng, op, arrays, expected, **attrs):
+    node = record(op, *arrays, **attrs)
+    laid = [_in_any_order(rng, array) for array in arrays]
+    return Problem(node, dict(zip(node.inputs, laid, strict=True)), expected, _pick(rng, 0, 0, 1, 3, 4))
+
+
+def _perhaps_followed(rng, problem):
+    if rng.random() < 0.5:
+        return problem
+    (expression, formula), sums = _pick(rng, *EPILOGUES), problem.expected
+    operands = [integers(rng, *shape) for shape in epilogue_shapes(sums.shape)]
+    follower = map_node([expression], [problem.node.output, *operands], sums.shape)
+    arrays = problem.arrays | dict(zip(follower.inputs[1:], operands, strict=True))
+    return replace(problem, arrays=arrays, follower=follower, followed=formula(sums, *operands))
+
+
+def _convolution(rng):
+    draw = _pick(rng, _any_window, _any_window, _usual_window, _pointwise_window, _winograd_window, _large_window)
+    while True:
+        window, batch, (groups, inputs, outputs) = draw(rng), _pick(rng, 1, 1, 2, 3), _channels(rng)
+        weights = groups * inputs * outputs * window.taps
+        if weights <= MOST_WEIGHTS and batch * math.prod(window.output) * weights <= MOST_MULTIPLICATIONS:
+            break
+    x = integers(rng, batch, groups * inputs, *window.input)
+    grad = integers(rng, batch, groups * outputs, *window.output)
+    weight, bias = integers(rng, groups * outputs, inputs, *window.kernel), integers(rng, groups * outputs)
+    has_bias = _pick(rng, False, True)
+    y, x_grad, weight_grad = oracles.convolution(x, weight, bias * has_bias, grad, window, groups)
+    attrs = {"window": window, "groups": groups}
+    return [
+        _perhaps_followed(rng, _problem(rng, primitives.CONV, [x, weight, bias][: 2 + has_bias], y, **attrs)),
+        _perhaps_followed(rng, _problem(rng, primitives.CONV_INPUT_GRAD, [grad, weight], x_grad, **attrs)),
+        _problem(rng, primitives.CONV_WEIGHT_GRAD, [x, grad], weight_grad, **attrs),
+    ]
+
+
+def _pooling(rng):
+    window = _pick(rng, _any_window, _usual_window)(rng, ceil_mode=_pick(rng, False, True))
+    if rng.random() < 0.2:  # windows that abut, with or without pixels left over
+        window = slide((rng.integers(1, 6, 2) * window.kernel + rng.integers(0, 2, 2)).tolist(), *[window.kernel] * 2)
+    shape = _pick(rng, 1, 2, 3), _pick(rng, *CHANNELS)
+    x, grad = integers(rng, *shape, *window.input), integers(rng, *shape, *window.output)
+    if rng.random() < 0.5:
+        x[rng.random(x.shape) < 0.04], x[x == -3] = np.nan, -np.inf
+        y, x_grad = oracles.max_pool(x, grad, window)
+        return [
+            _problem(rng, primitives.MAX_POOL, [x], y, window=window),
+            _problem(rng, primitives.MAX_POOL_GRAD, [x, grad], x_grad, window=window),
+        ]
+    attrs = {"window": window, "count_pads": _pick(rng, False, True)}
+    y, x_grad = oracles.average_pool(x, grad, **attrs)
+    return [
+        _problem(rng, primitives.AVG_POOL, [x], y, **attrs),
+        _problem(rng, primitives.AVG_POOL_GRAD, [grad], x_grad, **attrs),
+    ]
+
+
+def random_problems(rng):
+    return _pooling(rng) if rng.random() < 0.25 else _convolution(rng)
