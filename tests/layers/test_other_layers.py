@@ -3,10 +3,19 @@ import pytest
 import torch
 
 import anyconv as ac
-from torch_oracle import assert_close, check, normal, twins
+from torch_oracle import OURS, assert_close, check, normal, twins
 
 ACTIVATIONS = ["ReLU", "ReLU6", "LeakyReLU", "Sigmoid", "Tanh", "SiLU", "GELU", "Hardsigmoid", "Hardswish"]
 ACTIVATIONS += ["ELU", "SELU", "Mish", "Softplus", "Softsign", "PReLU"]
+
+
+def unbiased(nn, kind, *arguments):
+    """A normalisation with `bias=False`, which older versions of PyTorch cannot spell."""
+    if nn is OURS:
+        return kind(*arguments, affine=True, bias=False)
+    layer = kind(*arguments, affine=True)
+    layer.bias = None
+    return layer
 
 
 def test_activations_match_pytorch_alone_and_fused(place):
@@ -50,9 +59,9 @@ def test_layers_match_pytorch_everywhere(place, build, shape):
         (lambda nn: nn.Sequential(nn.Conv2d(3, 12, 1), nn.GroupNorm(3, 12)), (2, 3, 4, 5)),
         (lambda nn: nn.GroupNorm(2, 8, affine=False), (3, 8)),
         (lambda nn: nn.InstanceNorm2d(3, affine=True), (2, 3, 4, 5)),
-        (lambda nn: nn.Sequential(nn.BatchNorm2d(4, bias=False), nn.Tanh()), (2, 4, 3, 3)),
-        (lambda nn: nn.Sequential(nn.GroupNorm(2, 4, bias=False), nn.Tanh()), (2, 4, 3, 3)),
-        (lambda nn: nn.InstanceNorm2d(3, affine=True, bias=False), (2, 3, 4, 5)),
+        (lambda nn: nn.Sequential(unbiased(nn, nn.BatchNorm2d, 4), nn.Tanh()), (2, 4, 3, 3)),
+        (lambda nn: nn.Sequential(unbiased(nn, nn.GroupNorm, 2, 4), nn.Tanh()), (2, 4, 3, 3)),
+        (lambda nn: unbiased(nn, nn.InstanceNorm2d, 3), (2, 3, 4, 5)),
         (lambda nn: nn.LocalResponseNorm(4, 0.5, k=2), (2, 7, 4, 5)),
         (lambda nn: nn.PixelShuffle(2), (2, 12, 4, 5)),
         (lambda nn: nn.Sequential(nn.ZeroPad2d(1), nn.ConstantPad2d((2, 0, -1, 1), 3.0)), (2, 3, 4, 5)),
