@@ -8,8 +8,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ._native import cores, memory_bytes
@@ -65,6 +65,27 @@ def hold_across_fork(lock: threading.Lock) -> None:
     """Keeps a child from starting with the lock held by a thread that it does not have."""
     if sys.platform != "win32":
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def after_fork(function: Callable[[], object]) -> None:
+    """Has every forked child call it first."""
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=function)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other threads and processes out of such a block. Windows and some network file systems let them in."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # or a child forked meanwhile would keep it
+        yield
 
 
 def linked_library(extension: str, name_on_windows: str) -> ctypes.CDLL:

@@ -7,7 +7,7 @@ import pytest
 import anyconv as ac
 from anyconv.backends import Implementation
 from anyconv.backends.cpu import host_engine
-from anyconv.compiler import tunings
+from anyconv.compiler import tuner, tunings
 from anyconv.ops.primitives import CONV
 from torch_oracle import assert_close, normal
 
@@ -55,6 +55,15 @@ def test_a_damaged_tuning_file_is_rebuilt(contents):
     path.write_text(contents)
     ac.Session(model()).tune_kernels(X, effort=1)
     assert len(json.loads(path.read_text())["winners"]) == 1
+
+
+def test_a_resize_is_timed_with_its_own_tables(monkeypatch):
+    layer, outputs, measure = ac.layers.Upsample(scale_factor=2), [], tuner._Trial._measure
+    monkeypatch.setattr(tuner._Trial, "_measure", lambda *args: outputs.append(measure(*args)) or outputs[-1])
+    layer.tune_kernel(X, effort=1)
+    (image,), _ = outputs[0]
+    assert image.all()
+    assert (image == image[:, :, ::2, ::2].repeat(2, 2).repeat(2, 3)).all()
 
 
 def test_a_spent_budget_tunes_nothing(cache):

@@ -28,7 +28,7 @@ class Placement:
     targets: tuple[Target, ...]  # in order of preference; the last is the host, which declines nothing
     settings: Settings = field(default_factory=Settings)
     backend: BackendType | None = None  # gets every convolution that it accepts
-    tuned: Callable[[Engine], Mapping[str, str]] = tunings.stored  # the winners by `signature`, as `Choice.name`
+    tuned: Callable[[Engine], Mapping[str, str]] = tunings.stored  # each winner is a `Choice.name`
     _engines: dict[Target, Engine] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def engine(self, target: Target) -> Engine:
@@ -59,13 +59,6 @@ class Choice:
     @property
     def name(self) -> str:
         return f"{self.backend}/{self.claim.algorithm}"
-
-
-def signature(node: Node, neighbours: Neighbours) -> str:
-    """All that a node's timings depend on, as text that is the same in every process."""
-    operands = [f"{list(edge.shape)}{'s' if neighbours.is_static(edge) else ''}" for edge in node.inputs]
-    attributes = [f"{name}={value}" for name, value in sorted(node.attrs.items())]
-    return " ".join([node.op.name, *operands, *attributes])
 
 
 class _Selector:
@@ -115,7 +108,7 @@ class _Selector:
             if not choices:
                 continue
             is_tuned = winners and node.op is not MAP
-            winner = winners.get(signature(node, self.neighbours)) if is_tuned else None
+            winner = winners.get(tunings.key_for(node, self.neighbours.is_static)) if is_tuned else None
             best = min(choices, key=lambda choice: (choice.name != winner, choice.claim.seconds))
             return Choice(node, engine, best.backend, best.claim, refused, choices)
         return None

@@ -12,18 +12,19 @@ import numpy as np
 from ..backends import Engine, Target
 from ..errors import DeviceError, ModelError, warn
 from ..graph import FLOAT, Array, Edge, Graph, Node, Origin, State
-from ..ops.primitives import MAP
+from ..ops.primitives import MAP, RESAMPLE
 from ..ops.primitives.views import PERMUTE
 from . import tunings
-from .epilogues import PRODUCTS, Neighbours
+from .epilogues import PRODUCTS
 from .executor import Executor
 from .plan import Computation, choose, make_plan
-from .selection import Choice, Placement, signature
+from .selection import Choice, Placement
 
 # By effort: the factor over the best estimate up to which a claim is timed, and the seconds spent on each.
 _EFFORTS = {1: (2.0, 0.01), 2: (4.0, 0.03), 3: (math.inf, 0.1)}
 _TOLERANCE = 1e-3  # in relative L2, between two claims: far above rounding, and below any fault in indexing
 _MARGIN = 0.98  # a claim must beat the default by this factor, so that noise changes nothing
+_TIMED = "timed"  # the layer of the steps that count
 
 
 def tune(computation: Computation, placement: Placement, effort: int, seconds: float | None) -> None:
@@ -31,12 +32,11 @@ def tune(computation: Computation, placement: Placement, effort: int, seconds: f
     if effort not in _EFFORTS:
         raise ModelError(f"The tuning effort is 1, 2 or 3, got {effort!r}.")
     deadline = math.inf if seconds is None else time.monotonic() + seconds
-    graph, static, choices = choose(computation, replace(placement, tuned=lambda engine: {}))
-    neighbours = Neighbours(graph, static, set())
+    _, static, choices = choose(computation, replace(placement, tuned=lambda engine: {}))
     alike: dict[tuple[Engine, str], list[Choice]] = {}
     for choice in choices.values():
         if len(choice.rivals) > 1 and choice.node.op is not MAP:
-            alike.setdefault((choice.engine, signature(choice.node, neighbours)), []).append(choice)
+            alike.setdefault((choice.engine, tunings.key_for(choice.node, static.__contains__)), []).append(choice)
 
     winners: dict[Engine, dict[str, str]] = {}
     try:
@@ -56,11 +56,13 @@ class _Trial:
         self._default = default
         node = default.node
         originals = [node, *max((rival.claim.absorbed for rival in default.rivals), key=len)]
-        inner = {each.output for each in originals}
+        kept = {edge for each in originals for edge in each.outputs}
+        if node.op is RESAMPLE:
+            kept.update(node.inputs[1:])  # its tables decide the work
         random = np.random.default_rng(0)
         nodes, inputs, self._arrays = [], [], []
         standins: dict[Edge, Edge] = {}
-        for edge in dict.fromkeys(edge for each in originals for edge in each.inputs if edge not in inner):
+        for edge in dict.fromkeys(edge for each in originals for edge in each.inputs if edge not in kept):
             is_image = edge.ndim == 4 and edge not in static
             shape = (edge.shape[0], *edge.shape[2:], edge.shape[1]) if is_image else edge.shape
             array = random.standard_normal(shape, FLOAT).astype(edge.dtype)
@@ -79,8 +81,8 @@ class _Trial:
             for each in originals
         ]
         self._computation = Computation(nodes, inputs, originals[-1].outputs)
-        graph = Graph(nodes, self._computation.outputs)
-        self._key = signature(nodes[-len(originals)], Neighbours(graph, graph.static_edges(), set()))
+        weights = Graph(nodes, self._computation.outputs).static_edges()
+        self._key = tunings.key_for(nodes[-len(originals)], weights.__contains__)
         target = Target(lambda settings: default.engine, frozenset(filter(None, (r.backend for r in default.rivals))))
         self._placement = replace(placement, targets=(target, *placement.targets), backend=None)
 
@@ -113,9 +115,6 @@ class _Trial:
         except DeviceError:
             return None
         return outputs, sum(row.seconds for row in rows if row.layer == _TIMED and row.op not in ("upload", "download"))
-
-
-_TIMED = "timed"
 
 
 def _agree(found: Array, expected: Array) -> bool:

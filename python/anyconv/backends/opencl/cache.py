@@ -15,9 +15,9 @@ def _path(key: str) -> Path:
     return cache_directory() / "programs" / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.bin"
 
 
-def _header(binary: bytes) -> bytes:
-    # Some drivers crash on a damaged binary, so it must not reach them.
-    return _FORMAT + hashlib.sha256(binary).digest()
+def _header(key: str, binary: bytes) -> bytes:
+    """Some drivers crash on a damaged binary, and all would run another program's. So neither must reach them."""
+    return _FORMAT + hashlib.sha256(key.encode() + b"\0" + binary).digest()
 
 
 def load_binary(key: str) -> bytes | None:
@@ -26,8 +26,8 @@ def load_binary(key: str) -> bytes | None:
         contents = _path(key).read_bytes()
     except OSError:
         return None
-    binary = contents[len(_header(b"")) :]
-    return binary if contents.startswith(_header(binary)) else None
+    binary = contents[len(_header("", b"")) :]
+    return binary if contents.startswith(_header(key, binary)) else None
 
 
 def store_binary(key: str, binary: bytes) -> None:
@@ -35,4 +35,4 @@ def store_binary(key: str, binary: bytes) -> None:
     with contextlib.suppress(OSError):  # a cache that cannot be written costs time, nothing else
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as temporary:
-            temporary.write_bytes(_header(binary) + binary)
+            temporary.write_bytes(_header(key, binary) + binary)
