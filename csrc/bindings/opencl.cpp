@@ -4,6 +4,7 @@
 // The extension links no OpenCL library. Python passes the addresses of five functions, and pyopencl's handles.
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "bindings/bindings.h"
 
@@ -57,7 +58,12 @@ class Kernel {
   }
   Kernel(const Kernel&) = delete;
   Kernel& operator=(const Kernel&) = delete;
-  ~Kernel() { driver_.release_kernel(kernel_); }
+  ~Kernel() { release(); }
+
+  // Lets the owner choose the moment, and so the locks that are held.
+  void release() {
+    if (kernel_) driver_.release_kernel(std::exchange(kernel_, 0));
+  }
 
   std::size_t group_limit(Handle device) const {
     constexpr unsigned work_group_size = 0x11B0;
@@ -100,6 +106,7 @@ void bind(py::module_& module) {
   py::class_<Kernel>(module, "Kernel")
       .def(py::init<const Driver&, Handle, const std::string&, Extent, Extent>())
       .def_readonly("group", &Kernel::group)
+      .def("release", &Kernel::release)
       .def("group_limit", &Kernel::group_limit)
       .def("set_buffer", [](Kernel& kernel, unsigned index, Handle value) { kernel.set(index, &value, sizeof value); })
       .def("set_offset", [](Kernel& kernel, unsigned index, std::uint64_t value) { kernel.set(index, &value, 8); })

@@ -1,8 +1,4 @@
-import os
 import pickle
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyopencl as cl
@@ -10,59 +6,10 @@ import pyopencl.array
 import pytest
 
 import anyconv as ac
-from anyconv.backends import Target
 from anyconv.backends.opencl.context import DeviceContext
-from anyconv.backends.opencl.engine import OpenCLEngine
 from anyconv.backends.opencl.space import OpenCLSpace
-from backends.opencl.rig import limited
+from hardware.rig import LABELS, LOSS, X, losses, model, on_host, python, restarted, with_limits
 from torch_oracle import assert_close, normal
-
-X = normal(4, 4, 12, 12)
-LABELS = np.array([0, 3, 1, 2])
-TRAINING = {"loss": ac.losses.CrossEntropy()}
-
-
-@pytest.fixture
-def device():
-    if len(ac.devices()) == 1:
-        pytest.skip("no OpenCL driver is installed")
-    return ac.OpenCLDevice()
-
-
-def model():
-    ac.seed(1)
-    layers = ac.layers
-    return ac.Sequential(
-        layers.Conv2d(4, 8, 3, padding=1, bias=False),
-        layers.BatchNorm2d(8),
-        layers.Tanh(),
-        layers.Conv2d(8, 8, 3, padding=1),
-        layers.AdaptiveAvgPool2d(1),
-        layers.Flatten(),
-        layers.Linear(8, 4),
-    )
-
-
-def on_host(x=X):
-    return ac.Session(model()).run(x)
-
-
-def losses(session, x=X):
-    optimizer = ac.optim.SGD(lr=0.1, momentum=0.9)
-    return np.array([session.train_step(x, LABELS, optimizer=optimizer, **TRAINING) for _ in range(4)])
-
-
-def with_limits(device, **limits):
-    """The same hardware, believed to be smaller."""
-    engine, smaller = limited(device._path(), **limits), ac.GPUDevice()
-    smaller._target = Target(lambda settings: engine, device._target.backends)
-    return smaller
-
-
-def python(code, **environment):
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_a_device_has_the_class_of_its_hardware_and_several_names(device):
@@ -101,38 +48,10 @@ print(ac.devices(), ac.Session(ac.layers.ReLU(), "auto").run(np.float32([-1, 2])
     assert printed.endswith("[CPUDevice(id=0)] [0. 2.]\n")
 
 
-def test_the_second_start_compiles_nothing_and_nor_does_a_similar_batch(device, tmp_path):
-    code = """
-import numpy as np, anyconv as ac
-device = ac.OpenCLDevice()
-session = ac.Session(ac.Sequential(ac.layers.Conv2d(4, 8, 3), ac.layers.ReLU(), ac.layers.AdaptiveAvgPool2d(1)), device)
-for batch in (3, 4):
-    session.run(np.ones((batch, 4, 12, 12)))
-    print(len(device._path().context.compiled))
-"""
-    first, second = (list(map(int, python(code, ANYCONV_CACHE_DIR=str(tmp_path)).split())) for _ in range(2))
-    assert first[0] == first[1] > 0
-    assert second == [0, 0]
-
-
-def test_a_thread_that_outlives_the_main_one_builds_and_uploads(device):
-    code = """
-import threading, numpy as np, anyconv as ac
-session = ac.Session(ac.layers.ReLU(), "opencl")
-
-def serve():
-    threading.main_thread().join()
-    print(session.run(np.ones(2**20, np.float32)).sum(dtype=int))
-
-threading.Thread(target=serve).start()
-"""
-    assert python(code) == f"{2**20}\n"
-
-
 def test_a_training_step_stays_on_the_device_and_matches_the_cpu(device):
     session = ac.Session(model(), device)
     assert_close(losses(session), losses(ac.Session(model())))
-    rows = session._runner.step_objective(X, LABELS, TRAINING["loss"], ac.optim.Adam())[0].plan.rows
+    rows = session._runner.step_objective(X, LABELS, LOSS, ac.optim.Adam())[0].plan.rows
     assert {row.device for row in rows} == {"opencl:0"}
     assert [row.op for row in rows].count("download") == 1
 
@@ -154,14 +73,6 @@ def test_one_model_is_split_between_the_cpu_and_the_device(device):
     assert [row.op for row in rows if row.device != "cpu" and row.op != "reduce"] == ["upload", "conv", "download"]
     assert_close(session.run(X), on_host())
     assert_close(losses(pickle.loads(pickle.dumps(session))), losses(ac.Session(model())))
-
-
-def test_low_limits_split_the_arena_and_change_no_value(device):
-    session = ac.Session(model(), with_limits(device, gpu=True, group_size=64, local_bytes=16384, largest_block=20000))
-    assert_close(session.run(X), on_host())
-    arenas = [nbytes for _, nbytes in session._runner.inference([X])[0].routine.arenas]
-    assert len(arenas) > 1
-    assert max(arenas) <= 20000
 
 
 def test_work_that_is_too_large_for_the_device_goes_to_the_cpu_with_a_reason(device):
@@ -233,25 +144,13 @@ def test_sub_devices_share_a_context_and_a_model(device):
     session = ac.Session(layers, left)
     assert {row.device for row in session.explain(X)} == {"opencl:0.0", "opencl:0.1"}
     assert_close(session.run(X), on_host())
-    with pytest.raises(ac.DeviceError, match="sub-devices, not 9999"):
-        device.partition(9999)
-
-
-def test_threads_share_a_device(device):
-    sessions, inputs = [ac.Session(model(), device) for _ in range(2)], [X * scale for scale in range(16)]
-    with ThreadPoolExecutor(8) as pool:
-        results = pool.map(lambda index: sessions[index % 2].run(inputs[index]), range(16))
-    assert_close(np.stack(list(results)), np.stack([on_host(x) for x in inputs]))
+    with pytest.raises(ac.DeviceError, match="sub-devices, not 1000000000000"):
+        device.partition(10**12)
 
 
 def test_the_tuner_passes_over_a_tile_that_fails_to_build(device, tmp_path, monkeypatch):
     monkeypatch.setenv("ANYCONV_CACHE_DIR", str(tmp_path))
-    engine, build = (
-        OpenCLEngine(DeviceContext([device.queue.device]), device.queue.device, "fresh"),
-        DeviceContext.from_source,
-    )
-    fresh = ac.GPUDevice()
-    fresh._target = Target(lambda settings: engine, device._target.backends)
+    (fresh, _), build = restarted(device), DeviceContext.from_source
     monkeypatch.setattr(
         DeviceContext,
         "from_source",
@@ -267,6 +166,6 @@ def test_the_tuner_passes_over_a_tile_that_fails_to_build(device, tmp_path, monk
 
 def test_arithmetic_on_statistics_and_updates_runs_in_the_launch_that_ends_a_reduction(device):
     session, optimizer = ac.Session(model(), device), ac.optim.SGD(lr=0.1, momentum=0.9)
-    plan = session._runner.step_objective(X, LABELS, TRAINING["loss"], optimizer)[0].plan
+    plan = session._runner.step_objective(X, LABELS, LOSS, optimizer)[0].plan
     assert [row.op for row in plan.rows if row.layer in ("1.weight", "1.bias")] == []
     assert [row.algorithm for row in plan.rows if row.layer == "1"].count("elementwise") <= 2  # one in each direction

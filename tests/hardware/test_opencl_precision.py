@@ -93,3 +93,13 @@ def test_a_new_allocation_frees_the_outputs_that_were_dropped():
     assert space._pool.held_blocks
     space.allocate(4)
     assert not space._pool.held_blocks
+
+
+@pytest.mark.usefixtures("quick_builds")
+@pytest.mark.filterwarnings("error:.*gives wrong values")
+def test_the_tuner_does_not_take_rounding_before_a_tanh_for_a_fault(tmp_path, monkeypatch):
+    """With standard-normal weights, the sums would be about 45. Tanh would shrink them, but not their rounding."""
+    monkeypatch.setenv("ANYCONV_CACHE_DIR", str(tmp_path))
+    model = ac.Sequential(ac.layers.Conv2d(2048, 32, 1), ac.layers.Tanh())
+    ac.Session(model, "opencl", precision="fp16").tune_kernels(normal(1, 2048, 8, 8), effort=1)
+    assert list(tmp_path.glob("tuning/*.json"))

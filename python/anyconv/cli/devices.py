@@ -8,7 +8,8 @@ from typing import Any
 from ..backends.cpu import instruction_sets, native
 from ..backends.cpu.machine import choose_instruction_set, choose_threads
 from ..hardware import DeviceType
-from ..hardware.opencl import HOW_TO_GET_A_DRIVER, opencl_devices
+from ..hardware.opencl import opencl_devices
+from ..hardware.opencl_engines import HOW_TO_GET_A_DRIVER
 from .command import Command, Report
 
 

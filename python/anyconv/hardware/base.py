@@ -16,6 +16,7 @@ from ..errors import DeviceError, ShapeError, UnsupportedError
 from ..graph import Pin
 from ..layers.layer import Layer, require_layer
 from ..layers.summary import specs_for
+from .opencl_engines import find
 
 
 class DeviceType(str, enum.Enum):
@@ -42,6 +43,11 @@ class Availability:
         return not self.reason
 
 
+def require_host_id(id: int) -> None:
+    if id != 0:
+        raise DeviceError(f"The host is one device, number 0, with all its cores; got number {id!r}.")
+
+
 class Device:
     """Device number `id` among those of its type."""
 
@@ -52,9 +58,10 @@ class Device:
     @cached_property
     def _target(self) -> Target:
         """Subclasses set their own. A plain Device or GPUDevice stands for the one that has its type and number."""
-        from .discovery import resolve
-
-        return resolve(f"{self.device_type}:{self.id}")[0]._target
+        if self.device_type is DeviceType.GPU:
+            return find(DeviceType.GPU.name, self.id).path.target
+        require_host_id(self.id)
+        return HOST_TARGET
 
     def check_availability(self, layer: Layer, *input_shapes: Iterable[int]) -> Availability:
         """Whether `layer` could be placed here. Without shapes, each layer inside it is tried on a typical one."""

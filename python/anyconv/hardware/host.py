@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from ..backends import BackendType
 from ..backends.host import HOST_TARGET, host_target
-from ..errors import DeviceError
-from .base import Device, DeviceType
+from .base import Device, DeviceType, require_host_id
 
 
 class CPUDevice(Device):
@@ -14,8 +13,7 @@ class CPUDevice(Device):
     _backends = HOST_TARGET.backends
 
     def __init__(self, id: int = 0) -> None:
-        if id != 0:
-            raise DeviceError(f"The host is one device, number 0, with all its cores; got number {id!r}.")
+        require_host_id(id)
         Device.__init__(self, DeviceType.CPU, id)
         self._target = host_target(*self._backends)
 

@@ -1,6 +1,4 @@
 import itertools
-import multiprocessing
-import sys
 
 import numpy as np
 import pyopencl as cl
@@ -12,7 +10,6 @@ from anyconv.backends.opencl.context import DeviceContext
 from anyconv.backends.opencl.convolution import pixel_chunks
 from anyconv.backends.opencl.engine import OpenCLEngine
 from anyconv.backends.opencl.source import Source
-from anyconv.crew import Crew
 from anyconv.errors import DeviceError, UnsupportedError
 from anyconv.graph import FLOAT, HOST, Block, Edge
 from anyconv.ops.primitives import AVG_POOL_GRAD, CONV_WEIGHT_GRAD, MATMUL
@@ -27,29 +24,6 @@ def copies(engine, count, spaces, resident=()):
     views = [View.new(space, (count,), FLOAT) for space in spaces]
     steps = [Step(engine.copy(a, b), (a,), (b,)) for a, b in itertools.pairwise(views)]
     return engine.link(steps, {view.buffer: Address(slot in resident, slot, 0) for slot, view in enumerate(views)})
-
-
-def compiled_by_a_new_context(hardware):
-    context = DeviceContext([hardware])
-    context.build(hardware, [UNIFORM])
-    assert context.programs[hardware, UNIFORM].kernel_names == "uniform"
-    return context.compiled
-
-
-def test_a_program_is_compiled_once_and_again_if_its_file_is_damaged(hardware, tmp_path, monkeypatch):
-    monkeypatch.setenv("ANYCONV_CACHE_DIR", str(tmp_path))
-    assert compiled_by_a_new_context(hardware) == [UNIFORM]
-    assert compiled_by_a_new_context(hardware) == []
-    (file,) = (tmp_path / "programs").iterdir()
-    file.write_bytes(file.read_bytes()[:-9])
-    assert compiled_by_a_new_context(hardware) == [UNIFORM]
-    assert compiled_by_a_new_context(hardware) == []
-
-
-def test_a_cache_that_cannot_be_written_is_no_error(hardware, tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("ANYCONV_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    assert compiled_by_a_new_context(hardware) == [UNIFORM]
 
 
 def test_a_failed_build_gives_the_compilers_words_and_the_device_lives_on(engine):
@@ -137,19 +111,6 @@ def test_every_step_is_timed(engine):
     np.testing.assert_array_equal(result, data)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_is_told_to_spawn(engine):
-    def child():
-        with pytest.raises(DeviceError, match="spawn"):
-            engine.space.allocate(16)
-
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(30)
-    assert process.exitcode == 0
-
-
 def test_a_window_of_a_million_taps_shares_its_gradient_evenly(engine):
     window = slide((1024, 1024), (1024, 1024))
     node, values = node_of(AVG_POOL_GRAD, np.float32([[[[2**20]]]]), window=window, count_pads=False)
@@ -164,11 +125,3 @@ def test_a_weight_gradients_partial_sums_stay_within_what_kernels_address(engine
     chunks, chunk = pixel_chunks(limited(engine, largest_block=2**36).limits, node, weights)
     assert chunks * weights < 2**31
     assert chunks * chunk >= 256 * 80 * 80
-
-
-def test_a_crew_keeps_the_order_and_passes_on_a_failure():
-    crew = Crew(2)
-    with pytest.raises(ZeroDivisionError):
-        crew.map(lambda number: 12 // number, [1, 2, 0, 3, 4])
-    assert crew.map(lambda number: 12 // number, [1, 2, 3, 4]) == [12, 6, 4, 3]
-    assert crew.map(abs, []) == []

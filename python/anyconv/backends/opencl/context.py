@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
@@ -15,7 +15,7 @@ from ..._native import Kernel
 from ...crew import Crew
 from ...errors import DeviceError
 from .cache import load_binary, store_binary
-from .driver import driver_calls, native_driver
+from .driver import driver_calls, keep_in_children, native_driver
 from .launchers import Launch
 from .source import Source
 
@@ -35,18 +35,25 @@ def _options(device: cl.Device) -> list[str]:
     return options
 
 
+class Queues(NamedTuple):
+    compute: cl.CommandQueue
+    transfer: cl.CommandQueue
+
+
 class DeviceContext:
-    def __init__(self, devices: Sequence[cl.Device], queues: int = 2) -> None:
+    def __init__(self, devices: Sequence[cl.Device]) -> None:
         self.devices = tuple(devices)
         self.name = self.devices[0].name.strip()
         self.platform = self.devices[0].platform
         with driver_calls(self.name):
             self.context = cl.Context(list(devices))
             self.queues = {
-                device: tuple(cl.CommandQueue(self.context, device) for _ in range(queues)) for device in devices
+                device: Queues(cl.CommandQueue(self.context, device), cl.CommandQueue(self.context, device))
+                for device in devices
             }
         self.programs: dict[tuple[cl.Device, Source], cl.Program] = {}
         self.compiled: list[Source] = []  # those that no cache had
+        keep_in_children(self)
 
     def partition(self, device: cl.Device, count: int) -> DeviceContext:
         """A context over `count` equal parts of a device."""
@@ -69,7 +76,7 @@ class DeviceContext:
             def build_one(source: Source) -> None:
                 self.programs[device, source] = self._load_or_compile(device, source)
 
-            if self.platform.name == "Oclgrind":  # OpenCL promises that builds are thread-safe, but its crash
+            if self.platform.name == "Oclgrind":  # OpenCL promises thread-safe builds, but Oclgrind's crash
                 for source in missing:
                     build_one(source)
             else:
@@ -104,5 +111,6 @@ class DeviceContext:
                 f"It said: {error}"
             ) from error
         self.compiled.append(source)
-        store_binary(key, max(program.binaries, key=len))  # the context's other devices have none
+        with contextlib.suppress(cl.Error):
+            store_binary(key, max(program.binaries, key=len))  # the context's other devices have none
         return program

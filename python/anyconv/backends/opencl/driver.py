@@ -6,6 +6,7 @@ import ctypes
 import functools
 import os
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,9 +15,10 @@ import pyopencl as cl
 
 from ..._native import Driver, DriverError
 from ...errors import DeviceError
-from ...system import linked_library
+from ...system import after_fork, linked_library
 
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+_owners: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 @functools.cache
@@ -24,9 +26,26 @@ def _first_process() -> int:
     return os.getpid()
 
 
-def check_process() -> None:
+def is_forked() -> bool:
     """A driver's threads and mappings do not survive `fork`, so a call into it would hang or crash."""
-    if _first_process() != os.getpid():
+    return _first_process() != os.getpid()
+
+
+def keep_in_children(owner: object) -> None:
+    """A forked child never frees this object, even as it exits: releasing what it holds is a call into the driver."""
+    _owners.add(owner)
+
+
+def _leak_owners() -> None:
+    for owner in _owners:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+after_fork(_leak_owners)
+
+
+def check_process() -> None:
+    if is_forked():
         raise DeviceError(
             "OpenCL was in use before this process was forked, and drivers do not survive that. Start workers with "
             'multiprocessing.get_context("spawn"), or use devices="cpu" in them.'

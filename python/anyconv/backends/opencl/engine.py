@@ -63,7 +63,7 @@ class OpenCLEngine(Engine):
         self.context, self.device, self.name = context, device, name
         self._adopt(limits or Limits.of(device))
         self.space = OpenCLSpace(context, device, self.limits, name)
-        self._staging = Staging(self.space, context.queues[device][-1])
+        self._staging = Staging(self.space, context.queues[device].transfer)
         self._by_precision = {self.limits.precision: self}
 
     def _adopt(self, limits: Limits) -> None:
@@ -114,9 +114,10 @@ class OpenCLEngine(Engine):
                 with self.space.exclusive():
                     kernel = self.context.kernel(self.device, launch)
                     limit = self._group_limit(kernel)
-                if launch.group[0] <= limit:
-                    kernels[index] = kernel, launch
-                    continue
+                    if launch.group[0] <= limit:
+                        kernels[index] = kernel, launch
+                        continue
+                    kernel.release()
                 pending[index] = launchers[index].configure(power_of_two_below(limit))
                 if pending[index].group[0] > limit:
                     raise DeviceError(

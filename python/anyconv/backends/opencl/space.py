@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from collections.abc import Iterator
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,10 +16,11 @@ import pyopencl as cl
 import pyopencl.array
 import pyopencl.tools
 
+from ..._native import Kernel
 from ...errors import DeviceError
 from ...graph import Array, Block, DType, Shape, Space
 from .context import DeviceContext
-from .driver import driver_calls
+from .driver import driver_calls, is_forked, keep_in_children
 from .limits import Limits
 
 _serials = itertools.count()
@@ -26,7 +29,7 @@ _serials = itertools.count()
 class Memory:
     """A Block's storage. The serial lets a kernel remember which buffer it points at without keeping that alive."""
 
-    __slots__ = ("buffer", "serial")
+    __slots__ = ("__weakref__", "buffer", "serial")
 
     def __init__(self, buffer: cl.Buffer) -> None:
         self.buffer, self.serial = buffer, next(_serials)
@@ -40,16 +43,36 @@ class OpenCLSpace(Space):
     def __init__(self, context: DeviceContext, device: cl.Device, limits: Limits, name: str) -> None:
         self.name, self.capacity, self.largest_block = name, limits.capacity, limits.largest_block
         self.context = context.context
-        self.queue = context.queues[device][0]
+        self.queue = context.queues[device].compute
         self._lock = threading.RLock()
         self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self.queue))
         self._template = functools.lru_cache(maxsize=64)(self._describe)
+        self._dropped: deque[cl.Buffer | Kernel] = deque()
+        keep_in_children(self)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """For calls into the driver. NVIDIA's crashes if threads make kernels and buffers side by side."""
         with driver_calls(self.name), self._lock:
             yield
+        if self._dropped:
+            self._release()
+
+    def release_with(self, owner: object, resources: Sequence[cl.Buffer | Kernel]) -> None:
+        """Releases them under the lock once their only user is gone, whichever thread drops that."""
+        weakref.finalize(owner, self._release, *resources).atexit = False
+        keep_in_children(owner)
+
+    def _release(self, *resources: cl.Buffer | Kernel) -> None:
+        """A finalizer must not wait. Whoever has the lock comes here on leaving it."""
+        self._dropped.extend(resources)
+        if is_forked() or not self._lock.acquire(blocking=False):
+            return
+        try:
+            while self._dropped:
+                self._dropped.pop().release()
+        finally:
+            self._lock.release()
 
     def allocate(self, nbytes: int) -> Block:
         if nbytes > self.largest_block:
@@ -62,7 +85,9 @@ class OpenCLSpace(Space):
             buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 4))
             # Drivers allocate at the first use. Let that be now, so that a lack of memory shows here.
             cl.enqueue_migrate_mem_objects(self.queue, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED)
-        return Block(Memory(buffer))
+        memory = Memory(buffer)
+        self.release_with(memory, [buffer])
+        return Block(memory)
 
     def upload(self, array: Array) -> Block:
         block = self.allocate(array.nbytes)

@@ -15,7 +15,7 @@ import pyopencl as cl
 
 from ...crew import Crew
 from ...graph import Array
-from .driver import driver_calls
+from .driver import driver_calls, keep_in_children
 from .space import OpenCLSpace
 
 _PIECE_BYTES = 4 << 20
@@ -68,6 +68,7 @@ class Staging:
         self._space, self._transfer = space, transfer
         self._piece = min(_PIECE_BYTES, space.largest_block)
         self._slots: deque[_Slot] = deque()  # least recently used first
+        keep_in_children(self)
 
     def _take(self) -> _Slot:
         if self._slots and (len(self._slots) == _MOST_SLOTS or self._slots[0].is_idle()):

@@ -1,0 +1,92 @@
+"""OpenCL in a program that lives long: threads, worker processes, and memory that is given back."""
+
+import gc
+import multiprocessing
+import sys
+import weakref
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+import anyconv as ac
+from anyconv.backends.opencl import driver
+from hardware.rig import X, model, on_host, python
+from torch_oracle import assert_close
+
+
+def test_eight_threads_share_a_device_while_they_make_and_drop_sessions(device):
+    layers, inputs = model(), [X * scale for scale in range(24)]
+    shared = ac.Session(layers, device)
+    with ThreadPoolExecutor(8) as pool:
+        results = pool.map(lambda i: (shared if i % 3 else ac.Session(layers, device)).run(inputs[i]), range(24))
+    assert_close(np.stack(list(results)), np.stack([on_host(x) for x in inputs]))
+
+
+def test_a_thread_that_outlives_the_main_one_builds_and_uploads(device):
+    code = """
+import threading, numpy as np, anyconv as ac
+session = ac.Session(ac.layers.ReLU(), "opencl")
+
+def serve():
+    threading.main_thread().join()
+    print(session.run(np.ones(2**20, np.float32)).sum(dtype=int))
+
+threading.Thread(target=serve).start()
+"""
+    assert python(code) == f"{2**20}\n"
+
+
+def test_a_dropped_session_leaves_no_buffer_and_no_kernel(device):
+    def owners_after(count):
+        for _ in range(count):
+            ac.Session(model(), device).run(X)
+        gc.collect()
+        return len(driver._owners)
+
+    assert owners_after(1) >= owners_after(3)
+    assert not device._path().space._dropped
+
+
+def test_what_is_dropped_during_another_threads_call_is_released_after_it(device):
+    space = device._path().space
+    blocks = [space.allocate(16)]
+    buffer = cl.Buffer.from_int_ptr(blocks[0].storage.buffer.int_ptr)
+    space.finish()
+    references = buffer.reference_count
+    with space.exclusive(), ThreadPoolExecutor(1) as other:
+        other.submit(blocks.clear).result()
+        assert buffer.reference_count == references
+    assert buffer.reference_count == references - 1
+
+
+def test_a_spawned_worker_runs_a_session_that_has_run(device):
+    session = ac.Session(model(), device)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        expected = session.run(X)
+        np.testing.assert_array_equal(worker.submit(session.run, X).result(), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_is_told_to_spawn_and_frees_nothing_of_its_parents(device):
+    sessions, expected = [ac.Session(model(), device)], on_host()
+    sessions[0].run(X)
+    gc.collect()
+    owners = [weakref.ref(owner) for owner in driver._owners]
+
+    def child():
+        for use in (lambda: sessions[0].run(X), lambda: ac.Session(model(), device), ac.devices):
+            with pytest.raises(ac.DeviceError, match="spawn"):
+                use()
+        sessions.clear()
+        gc.collect()
+        assert all(owner() is not None for owner in owners)
+        assert_close(ac.Session(model(), "auto").run(X), expected)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(900)
+    assert process.exitcode == 0
+    assert_close(sessions[0].run(X), expected)
