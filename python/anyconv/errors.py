@@ -3,6 +3,7 @@
 import sys
 import traceback
 import warnings
+from collections.abc import Collection
 
 
 class Error(Exception):
@@ -35,6 +36,12 @@ class UnsupportedError(Error, NotImplementedError):
 
 class DeviceError(Error, RuntimeError):
     """A device is absent, failed, or has too little memory."""
+
+
+def some(names: Collection[str]) -> str:
+    """A few of the names, for a message."""
+    shown = ", ".join(f'"{name}"' for name in list(names)[:4])
+    return f"{shown} and {len(names) - 4} more" if len(names) > 4 else shown or "none"
 
 
 def warn(message: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from .errors import ModelError
 from .files import PathLike
 from .layers.layer import Layer, require_layer
-from .layers.weights import write_safetensors
+from .layers.weight_files import write_safetensors
 
 
 def save(

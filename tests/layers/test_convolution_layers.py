@@ -61,6 +61,10 @@ def test_padding_modes_match_pytorch(mode):
     check(lambda nn: nn.Conv2d(3, 4, 3, padding=(1, 2), padding_mode=mode), normal(2, 3, 5, 6))
 
 
+def test_sizes_may_come_as_arrays():
+    assert ac.layers.Conv2d(3, 8, np.array([3, 2]), np.array(2)).weight.shape == (8, 3, 3, 2)
+
+
 def test_initial_weights_are_uniform_within_the_inverse_root_of_the_fan_in():
     layer = ac.layers.Conv2d(32, 200, 3, groups=2)
     bound = 1 / np.sqrt(16 * 9)

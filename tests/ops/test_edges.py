@@ -64,6 +64,11 @@ def test_floor_division_and_remainder_round_down_as_in_python(dtype):
     np.testing.assert_array_equal(found, [a // b, a % b, 9 // b, 9 % b])
 
 
+def test_a_float_remainder_is_exact_and_the_quotient_agrees_with_it():
+    a, b = np.float32([1, -1, 1e10, 3, 3, 3]), np.float32([0.1, 0.1, 3, -3e38, np.inf, -np.inf])
+    np.testing.assert_array_equal(run(lambda F, a, b: (a // b, a % b), a, b), divmod(a, b))
+
+
 def test_casts_convert_by_value():
     as_integer, as_truth = run(lambda F, x: (F.cast(x, "int64"), F.cast(x, bool)), [-1.7, 0.0, 2.9])
     assert (as_integer.tolist(), as_truth.tolist()) == ([-1, 0, 2], [True, False, True])

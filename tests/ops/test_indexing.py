@@ -3,8 +3,7 @@ import pytest
 import torch
 
 import anyconv as ac
-from anyconv.graph import as_edge
-from anyconv.ops.functional.arguments import call
+from anyconv.graph import as_edge, call
 from anyconv.ops.primitives import GATHER, SCATTER
 from onnx_oracle import assert_close, build, node, normal, runtime
 from torch_oracle import OURS, check, of_function

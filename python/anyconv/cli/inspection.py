@@ -14,7 +14,6 @@ from ..files import atomic_write
 from ..graph import Edge
 from ..graph.deferred import Deferred
 from ..layers.ports import Port
-from ..layers.summary import specs_for
 from . import options as shared
 from .command import Command, Report, printable, require_output
 from .diagram import diagram
@@ -60,7 +59,7 @@ def _run(options: Namespace) -> Report:
     shapes, session = model.shapes(options.shape), shared.session_for(model.layer, options)
     blanks = model.blanks(shapes)
     steps, layers = session.explain(*blanks), model.layer.summary(*shapes)
-    trace = session._runner.trace(specs_for(model.layer, shapes), training=False)
+    trace = session._runner.trace(model.layer._signature.specs_for(shapes), training=False)
     inputs = _described(model.inputs, trace.inputs)
     outputs = _described(model.layer._output_ports() or [Port(name) for name in session.output_names], trace.outputs)
     if options.draw:

@@ -11,7 +11,6 @@ from ..errors import ModelError
 from ..graph import Edge, Parameter, set_frozen
 from ..layers import Linear
 from ..layers.layer import Layer
-from ..layers.summary import specs_for
 from ..onnx import OnnxModel
 from .opening import is_channels_last
 
@@ -38,7 +37,7 @@ class Classifier(Layer):
         super().__init__()
         self.backbone = network.cut(outputs=[features or _last_features(network)])
         self._order = (0, 2, 3, 1) if is_channels_last(network._input_ports()[0]) else (0, 1, 2, 3)
-        specs = specs_for(self.backbone, [np.take(shape, self._order).tolist()])
+        specs = self.backbone._signature.specs_for([np.take(shape, self._order).tolist()])
         self.head = Linear(self.backbone._traces.get(self.backbone, specs, training=False).outputs[0].shape[1], classes)
         for parameter in self.head._parameters().values():
             init.constant_(parameter, 0)  # so that the first gradients, which would be noise, leave the backbone alone

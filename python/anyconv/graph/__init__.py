@@ -1,12 +1,13 @@
 """The graph: Edges, Nodes, the tape that records them, and the state that outlives a run."""
 
-from .edge import BOOL, FLOAT, INT, OPERATORS, Constant, DType, Edge, Invariant, Shape, Spec, as_edge, axis, promote
+from .arrays import BOOL, FLOAT, INT, Array, DType
+from .edge import OPERATORS, Constant, Edge, Invariant, Shape, Spec, as_edge, axis, call, promote
 from .graph import Graph
 from .node import Node, Origin, Pin
 from .operator import Operator, operator
 from .primitive import Primitive
 from .state import Parameter, State, assign, is_trainable, set_frozen, snapshot, value_for
-from .storage import HOST, Array, Block, Space, Value
+from .storage import HOST, Block, Space, Value
 from .tape import NeedsValuesError, Tape, active_tape, current_tape, shape_error, subject, unsupported
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "as_edge",
     "assign",
     "axis",
+    "call",
     "current_tape",
     "is_trainable",
     "operator",

@@ -16,8 +16,6 @@ from .tape import active_tape, shape_error, subject
 if TYPE_CHECKING:
     from .operator import Operator
 
-__all__ = ["BOOL", "FLOAT", "INT", "OPERATORS", "Constant", "DType", "Edge", "Shape", "Spec", "as_edge", "promote"]
-
 Shape = tuple[int, ...]
 Axes = int | Sequence[int] | None
 
@@ -89,88 +87,88 @@ class Edge:
         raise ModelError(f"{subject()} converts an Edge to a number, but an Edge has no values. Compute with the Edge.")
 
     def __add__(self, other: object) -> Edge:
-        return _call("Add", *promote(self, other, least=INT))
+        return call("Add", *promote(self, other, least=INT))
 
     def __radd__(self, other: object) -> Edge:
-        return _call("Add", *promote(other, self, least=INT))
+        return call("Add", *promote(other, self, least=INT))
 
     def __sub__(self, other: object) -> Edge:
-        return _call("Sub", *promote(self, other, least=INT))
+        return call("Sub", *promote(self, other, least=INT))
 
     def __rsub__(self, other: object) -> Edge:
-        return _call("Sub", *promote(other, self, least=INT))
+        return call("Sub", *promote(other, self, least=INT))
 
     def __mul__(self, other: object) -> Edge:
-        return _call("Mul", *promote(self, other, least=INT))
+        return call("Mul", *promote(self, other, least=INT))
 
     def __rmul__(self, other: object) -> Edge:
-        return _call("Mul", *promote(other, self, least=INT))
+        return call("Mul", *promote(other, self, least=INT))
 
     def __truediv__(self, other: object) -> Edge:
-        return _call("Div", *promote(self, other, least=FLOAT))
+        return call("Div", *promote(self, other, least=FLOAT))
 
     def __rtruediv__(self, other: object) -> Edge:
-        return _call("Div", *promote(other, self, least=FLOAT))
+        return call("Div", *promote(other, self, least=FLOAT))
 
     def __floordiv__(self, other: object) -> Edge:
-        return _floor_divide(*promote(self, other, least=INT))
+        return _divmod(self, other)[0]
 
     def __rfloordiv__(self, other: object) -> Edge:
-        return _floor_divide(*promote(other, self, least=INT))
+        return _divmod(other, self)[0]
 
     def __mod__(self, other: object) -> Edge:
-        return self - self // other * other
+        return _divmod(self, other)[1]
 
     def __rmod__(self, other: object) -> Edge:
-        return other - other // self * self
+        return _divmod(other, self)[1]
 
     def __pow__(self, other: object) -> Edge:
-        return _call("Pow", *promote(self, other, least=FLOAT))
+        return call("Pow", *promote(self, other, least=FLOAT))
 
     def __rpow__(self, other: object) -> Edge:
-        return _call("Pow", *promote(other, self, least=FLOAT))
+        return call("Pow", *promote(other, self, least=FLOAT))
 
     def __matmul__(self, other: object) -> Edge:
-        return _call("MatMul", *promote(self, other, least=FLOAT))
+        return call("MatMul", *promote(self, other, least=FLOAT))
 
     def __rmatmul__(self, other: object) -> Edge:
-        return _call("MatMul", *promote(other, self, least=FLOAT))
+        return call("MatMul", *promote(other, self, least=FLOAT))
 
     def __pos__(self) -> Edge:
         return self
 
     def __neg__(self) -> Edge:
-        return _call("Neg", *promote(self, least=INT))
+        return call("Neg", *promote(self, least=INT))
 
     def __abs__(self) -> Edge:
-        return _call("Abs", self)
+        return call("Abs", self)
 
     def __eq__(self, other: object) -> Any:
-        return _call("Equal", *promote(self, other)) if _compares_values(other) else self is other
+        return call("Equal", *promote(self, other)) if _compares_values(other) else self is other
 
     def __ne__(self, other: object) -> Any:
         return (self == other) < 0.5 if _compares_values(other) else self is not other
 
     def __lt__(self, other: object) -> Edge:
-        return _call("Less", *promote(self, other, least=INT))
+        return call("Less", *promote(self, other, least=INT))
 
     def __le__(self, other: object) -> Edge:
-        return _call("LessOrEqual", *promote(self, other, least=INT))
+        return call("LessOrEqual", *promote(self, other, least=INT))
 
     def __gt__(self, other: object) -> Edge:
-        return _call("Greater", *promote(self, other, least=INT))
+        return call("Greater", *promote(self, other, least=INT))
 
     def __ge__(self, other: object) -> Edge:
-        return _call("GreaterOrEqual", *promote(self, other, least=INT))
+        return call("GreaterOrEqual", *promote(self, other, least=INT))
 
     def __getitem__(self, index: object) -> Edge:
         parsed = parse_index(index, self.shape)
         result = self
         if parsed.axes:
-            result = _call("Slice", result, parsed.starts, parsed.ends, parsed.axes, parsed.steps)
+            result = call("Slice", result, parsed.starts, parsed.ends, parsed.axes, parsed.steps)
         if parsed.dropped:
-            result = _call("Squeeze", result, parsed.dropped)
-        return _call("Unsqueeze", result, parsed.added) if parsed.added else result
+            result = call("Squeeze", result, parsed.dropped)
+        return call("Unsqueeze", result, parsed.added) if parsed.added else result
 
     def __iter__(self) -> Any:
         if not self.shape:
@@ -179,10 +177,10 @@ class Edge:
 
     def reshape(self, *shape: int | Sequence[int]) -> Edge:
         """The same elements in another shape; one size may be -1."""
-        return _call("Reshape", self, _integers(shape), allowzero=1)
+        return call("Reshape", self, _integers(shape), allowzero=1)
 
     def permute(self, *dims: int | Sequence[int]) -> Edge:
-        return _call("Transpose", self, perm=[axis(dim, self.ndim) for dim in _integers(dims)])
+        return call("Transpose", self, perm=[axis(dim, self.ndim) for dim in _integers(dims)])
 
     def transpose(self, dim0: int, dim1: int) -> Edge:
         order = list(range(self.ndim))
@@ -197,17 +195,17 @@ class Edge:
         if first > last:
             raise shape_error(f"cannot flatten from axis {start_dim} back to axis {end_dim}.")
         if first == 1 and last == self.ndim - 1:
-            return _call("Flatten", self, axis=1)
+            return call("Flatten", self, axis=1)
         merged = self.shape[first]
         for size in self.shape[first + 1 : last + 1]:
             merged = merged * size
         return self.reshape(*self.shape[:first], merged, *self.shape[last + 1 :])
 
     def sum(self, dim: Axes = None, keepdim: bool = False) -> Edge:
-        return _call("ReduceSum", *promote(self, least=INT), _axes(dim), keepdims=int(keepdim))
+        return call("ReduceSum", *promote(self, least=INT), _axes(dim), keepdims=int(keepdim))
 
     def mean(self, dim: Axes = None, keepdim: bool = False) -> Edge:
-        return _call("ReduceMean", *promote(self, least=FLOAT), _axes(dim), keepdims=int(keepdim))
+        return call("ReduceMean", *promote(self, least=FLOAT), _axes(dim), keepdims=int(keepdim))
 
 
 class Constant(Edge):
@@ -258,7 +256,7 @@ def promote(*operands: object, least: DType = BOOL) -> list[Edge]:
         if isinstance(operand, Edge) and operand.dtype == dtype:
             edges.append(operand)
         elif isinstance(operand, Edge) or (isinstance(operand, int) and type(operand) not in (int, bool)):
-            edges.append(_call("Cast", operand, to=dtype))
+            edges.append(call("Cast", operand, to=dtype))
         else:
             edges.append(as_edge(operand, dtype))
     return edges
@@ -277,17 +275,20 @@ def _compares_values(other: object) -> bool:
     return tape is not None and tape.label is None and bool(tape.origin.layer_type) and other is not None
 
 
-def _call(name: str, *inputs: object, **attrs: object) -> Edge:
-    result: Edge = OPERATORS[name](*inputs, **attrs)
+def call(operator: str, *inputs: object, **attrs: Any) -> Edge:
+    result: Edge = OPERATORS[operator](*inputs, **attrs)
     return result
 
 
-def _floor_divide(a: Edge, b: Edge) -> Edge:
-    quotient = _call("Div", a, b)
-    if quotient.dtype == FLOAT:
-        return _call("Floor", quotient)
-    remainder = a - quotient * b  # of a division toward zero
-    return quotient - (_call("Where", b < 0, -remainder, remainder) < 0)
+def _divmod(*operands: object) -> tuple[Edge, Edge]:
+    """As Python's. Both follow from the exact remainder, so 1.0 // 0.1 is 9, although 1.0 / 0.1 rounds to 10."""
+    a, b = promote(*operands, least=INT)
+    if a.dtype == INT:
+        remainder = call("Mod", a, b)
+        return call("Div", a - remainder, b), remainder
+    remainder = call("Mod", a, b, fmod=1)  # of a division toward zero, the only one that most opsets have for floats
+    is_short = call("Where", b < 0, -remainder, remainder) < 0
+    return call("Round", (a - remainder) / b) - is_short, call("Where", is_short, remainder + b, remainder)
 
 
 def _integers(arguments: tuple[Any, ...]) -> list[int]:

@@ -13,8 +13,6 @@ from ..errors import DeviceError
 from ..system import usable_memory
 from .arrays import Array, DType
 
-__all__ = ["HOST", "Array", "Block", "Space", "Value"]
-
 
 class Block(NamedTuple):
     """Bytes that start at `offset` in a space's `storage`; on the host that is a C-ordered array of any type."""

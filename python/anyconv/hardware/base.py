@@ -15,7 +15,6 @@ from ..compiler.selection import NoKernelError
 from ..errors import DeviceError, ShapeError, UnsupportedError
 from ..graph import Pin
 from ..layers.layer import Layer, require_layer
-from ..layers.summary import specs_for
 from .opencl_engines import find
 
 
@@ -85,7 +84,8 @@ class Device:
     def _refusal(self, layer: Layer, shapes: Iterable[Iterable[int]], name: str = "") -> Exception | None:
         pin = Pin(f'{layer.layer_type} "{name}"' if name else layer.layer_type, None, self._target)
         try:
-            computation = layer._traces.get(layer, specs_for(layer, list(shapes)), training=False).computation()
+            specs = layer._signature.specs_for(list(shapes))
+            computation = layer._traces.get(layer, specs, training=False).computation()
             nodes = [
                 replace(node, origin=replace(node.origin, layer=node.origin.layer or name, pin=pin))
                 for node in computation.nodes

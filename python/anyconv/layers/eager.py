@@ -42,7 +42,7 @@ def _single(arrays: Sequence[Any]) -> Any:
 def forward(layer: Layer, arguments: Sequence[Any]) -> Any:
     if custom.is_custom(layer):
         raise ModelError(f"{layer.layer_type} is written in NumPy, so it cannot call its base's forward_propagation.")
-    arrays, specs = layer._traces.structure(layer).signature.match(arguments)
+    arrays, specs = layer._signature.match(arguments)
     trace, memory = layer._traces.get(layer, specs, training=True), _memory(layer)
     plan = memory.plans.get(trace, lambda: make_plan(trace.computation(), _PLACEMENT))
     arrays = trace.arrays([array.copy() for array in arrays])
@@ -85,5 +85,5 @@ def _plan_backward(layer: Layer, trace: Trace) -> tuple[Plan, list[Parameter]]:
 
 
 def tune(layer: Layer, arguments: Sequence[Any], effort: int, seconds: float | None) -> None:
-    specs = layer._traces.structure(layer).signature.match(arguments)[1]
+    specs = layer._signature.match(arguments)[1]
     tuner.tune(layer._traces.get(layer, specs, training=False).computation(), _PLACEMENT, effort, seconds)

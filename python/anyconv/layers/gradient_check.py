@@ -57,7 +57,7 @@ def _slopes(outputs: Callable[[Array], Array], weights: Array, point: Array, ind
 
 class _Check:
     def __init__(self, layer: Layer, arguments: Sequence[Any]) -> None:
-        signature = layer._traces.structure(layer).signature
+        signature = layer._signature
         arrays, specs = signature.match(arguments)
         self.inputs = [array.astype(spec.dtype) for array, spec in zip(arrays, specs, strict=True)]
         self.input_names = signature.names(len(arrays))

@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..backends import BackendType, Target
-from ..errors import ModelError, ShapeError
+from ..errors import ModelError, ShapeError, some
 from ..files import PathLike
 from ..graph import Array, Edge, Origin, Parameter, Pin, State, active_tape, current_tape, set_frozen, snapshot
 from ..graph.limits import require_nesting, require_nodes
-from . import custom, eager, summary, weights
-from .ports import Port
+from . import calls, custom, eager, summary, weights
+from .ports import Port, Signature
 from .tracing import Traces, note_edit
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Layer:
                 result = self.forward(Edge(shape))
             finally:
                 tape.depth -= 1
-        summary.note_call(self, result)
+        calls.note_call(self, result)
         return result
 
     @property
@@ -162,6 +162,10 @@ class Layer:
         traces: Traces = self.__dict__.get("_cached_traces") or self.__dict__.setdefault("_cached_traces", Traces())
         return traces
 
+    @property
+    def _signature(self) -> Signature:
+        return self._traces.structure(self).signature
+
     def _children(self) -> list[tuple[str, Layer]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, Layer)]
 
@@ -197,9 +201,7 @@ class Layer:
         parameters = self._parameters()
         matched = [parameter for name, parameter in parameters.items() if fnmatchcase(name, pattern)]
         if not matched:
-            raise ModelError(
-                f'No parameter of {self.layer_type} matches "{pattern}". It has {weights.some(parameters)}.'
-            )
+            raise ModelError(f'No parameter of {self.layer_type} matches "{pattern}". It has {some(parameters)}.')
         for parameter in matched:
             set_frozen(parameter, frozen)
         note_edit()

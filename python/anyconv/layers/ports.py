@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from ..errors import ShapeError
 from ..graph import BOOL, FLOAT, HOST, INT, Array, DType, Space, Spec
 from ..graph.arrays import edge_type, input_type, numbers
+from ..ops.functional.arguments import integer
 
 
 @dataclass(frozen=True)
@@ -67,3 +70,18 @@ class Signature:
             arrays.append(array)
             specs.append(Spec(array.shape, input_type(array.dtype) if port.dtype is None else edge_type(port.dtype)))
         return arrays, tuple(specs)
+
+    def specs_for(self, input_shapes: Sequence[Iterable[int]]) -> tuple[Spec, ...]:
+        """What arrays of these shapes would be traced as. With none, a loaded model's own, where those are fixed."""
+        shapes = input_shapes or [self._declared_shape(port) for port in self.ports if not port.optional]
+        checked = [
+            [integer(size, "input_shapes", 0, self.owner) for size in np.ravel(np.array(shape, object))]
+            for shape in shapes
+        ]
+        return self.match([np.broadcast_to(np.float32(0), shape) for shape in checked])[1]
+
+    def _declared_shape(self, port: Port) -> list[int]:
+        """With a dynamic batch taken as 1."""
+        if port.shape is None or not all(isinstance(size, int) for size in port.shape[1:]):
+            raise ShapeError(f'Input "{port.name}" of {self.owner} has no fixed size. Give its shape.')
+        return [size if isinstance(size, int) else 1 for size in port.shape]

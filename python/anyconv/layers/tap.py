@@ -5,11 +5,10 @@ from __future__ import annotations
 from difflib import get_close_matches
 from typing import Any
 
-from ..errors import ModelError
+from ..errors import ModelError, some
 from ..graph import Edge
-from . import summary
+from .calls import noted_calls
 from .layer import Layer
-from .weights import some
 
 
 class Tap(Layer):
@@ -20,7 +19,7 @@ class Tap(Layer):
         self.model, self._name = model, name
 
     def forward(self, *edges: Any) -> Edge:
-        with summary.noted_calls() as calls:
+        with noted_calls() as calls:
             self.model(*edges)
         results = {call.tensor or call.origin.layer.partition(".")[2]: call.outputs for call in calls}
         if not results.get(self._name):

@@ -8,12 +8,12 @@ from contextlib import suppress
 from ..errors import ModelError, UnsupportedError
 from ..files import read_file
 from ..layers.layer import Layer
-from ..layers.weights import read_safetensors
+from ..layers.weight_files import read_safetensors
 
 
 def load_pretrained(model: Layer, repository: str, *, head: str) -> None:
     """The layer named `head` keeps its fresh weights if it has another number of classes than the download."""
-    weights = read_safetensors(download(repository, "model.safetensors"))
+    weights = read_safetensors(download(repository, "model.safetensors"))[0]
     fresh = {name: state.data for name, state in model._states().items() if name.startswith(f"{head}.")}
     if any(name in weights and weights[name].shape != array.shape for name, array in fresh.items()):
         weights.update(fresh)

@@ -17,8 +17,8 @@ import numpy as np
 
 from ..errors import ShapeError
 from ..graph import FLOAT, Constant, Edge, NeedsValuesError, Node, Origin, Primitive, Shape, Tape, shape_error
+from ..graph import call as call_operator
 from ..graph.limits import MAX_NODES
-from ..ops.functional.arguments import call as call_operator
 from ..ops.primitives import AVG_POOL, CONV, CONV_INPUT_GRAD, GATHER, MATMUL, MAX_POOL, RESAMPLE, SCATTER, views
 from ..ops.primitives.integers import EXACT_CONV, EXACT_MATMUL
 from ..ops.primitives.scalar import Function

@@ -56,7 +56,7 @@ def _holds_ids(network: Network, name: str) -> bool:
 
 
 def _inputs(model: Layer, shapes: Any) -> tuple[Port, ...]:
-    signature = model._traces.structure(model).signature
+    signature = model._signature
     example = 'such as input_shapes=[("batch", 3, 224, 224)]'
     if shapes is None:
         if not signature.ports or any(port.shape is None for port in signature.ports):

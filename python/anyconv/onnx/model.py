@@ -8,15 +8,14 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
-from ..errors import ModelError
+from ..errors import ModelError, some
 from ..graph import INT, Edge, NeedsValuesError, Origin, State, as_edge, current_tape, shape_error
+from ..graph import call as call_operator
 from ..graph.arrays import computed_type
 from ..graph.deferred import Deferred
-from ..layers import summary
+from ..layers.calls import note_node
 from ..layers.layer import Layer
 from ..layers.ports import Port
-from ..layers.weights import some
-from ..ops.functional.arguments import call as call_operator
 from ..ops.operators.casts import narrowed
 from .batching import Batching
 from .modes import apply_in_mode
@@ -62,7 +61,7 @@ class OnnxModel(Layer):
             with tape.within(Origin(prefix + call.name, call.op, tape.origin.pin)):
                 call, operands = batching.prepare(call, edges)
                 results = _planned(call, operands) or tail.defer(call, operands)
-                summary.note_node(self, results, operands)
+                note_node(self, results, operands)
             edges.update(results)
         tail.record(edges, [port.name for port in network.outputs])
         tape.named.update({(prefix, name): edge for name, edge in edges.items()})

@@ -19,6 +19,7 @@ from ..graph import (
     Tape,
     active_tape,
     as_edge,
+    call,
     current_tape,
     subject,
 )
@@ -27,7 +28,6 @@ from ..graph.deferred import Deferred
 from ..layers.layer import Layer
 from ..layers.ports import Port
 from ..layers.tracing import trace
-from ..ops.functional.arguments import call
 from .network import Call, Names, Network
 from .respelling import RESPELLINGS
 from .sizes import CONVERTED, Formula, Size, plain

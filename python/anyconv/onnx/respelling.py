@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import FLOAT, INT, OPERATORS, Edge, State, as_edge
-from ..ops.functional.arguments import call
+from ..graph import FLOAT, INT, OPERATORS, Edge, State, as_edge, call
 from ..ops.operators.recurrent import GATES
 from .sizes import Size
 

@@ -10,9 +10,8 @@ from functools import cache
 
 import numpy as np
 
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, some
 from ..graph import OPERATORS, Constant, Edge
-from ..layers.weights import some
 from .branches import on_data
 from .network import Call, Network
 from .respelling import RESPELLINGS

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..errors import ModelError, ShapeError
+from ..errors import ModelError, ShapeError, some
 from ..graph.arrays import numbers
 from ..layers.layer import Layer, require_layer
 from ..layers.tap import Tap
-from ..layers.weights import some
 from ..ops.functional.arguments import integer
 from ..session import Session
 from . import drawing

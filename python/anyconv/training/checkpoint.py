@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import layers
-from ..errors import Error, ModelError
+from ..errors import Error, ModelError, some
 from ..files import PathLike, remove_leftovers
 from ..graph import Array, Parameter, State, Value, assign, value_for
 from ..layers.layer import Layer
-from ..layers.weights import read_safetensors_with_metadata, some, write_safetensors
+from ..layers.weight_files import read_safetensors, write_safetensors
 from .optimizer import Optimizer, Steps
 from .progress import Best, Progress
 
@@ -48,7 +48,7 @@ def save(path: PathLike, model: Layer, optimizer: Optimizer, progress: Progress)
 
 
 def load(path: PathLike, model: Layer, optimizer: Optimizer) -> Progress:
-    arrays, metadata = read_safetensors_with_metadata(path)
+    arrays, metadata = read_safetensors(path)
     if _KEY not in metadata:
         raise ModelError(f'"{path}" holds weights but is not a checkpoint. Give the checkpoint another path.')
     return restore(arrays, metadata[_KEY], model, optimizer, f'"{path}"')

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..compiler import Computation, Executor, Placement, Plan, make_plan, simplify
-from ..errors import ModelError, ShapeError, warn
+from ..errors import ModelError, ShapeError, some, warn
 from ..graph import (
     FLOAT,
     Array,
@@ -31,7 +31,6 @@ from ..graph import (
 from ..graph.arrays import numbers
 from ..layers.layer import Layer
 from ..layers.tracing import Trace, input_edge, seed_arrays
-from ..layers.weights import some
 from ..ops.autodiff import backpropagate, zeros_like
 from .averaging import Part, Sums, tracing_loss_of
 from .optimizer import Optimizer

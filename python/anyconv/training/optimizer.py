@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import ops
-from ..errors import ModelError
+from ..errors import ModelError, some
 from ..graph import FLOAT, Array, Edge, Origin, Parameter, State, Value, current_tape
-from ..layers.weights import some
 from ..ops.functional.arguments import real
 from ..ops.primitives.views import reshape, take
 

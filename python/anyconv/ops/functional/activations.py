@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ...graph import Edge, as_edge, current_tape, unsupported
+from ...graph import Edge, as_edge, call, current_tape, unsupported
 from ..operators.checks import require_channels, require_float
 from ..primitives.random import uniform
-from .arguments import call, real
+from .arguments import real
 from .tensors import where
 
 

@@ -9,14 +9,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import ModelError
-from ...graph import OPERATORS, Edge, subject
+from ...graph import subject
 
 Ints = int | Sequence[int]
-
-
-def call(operator: str, *inputs: object, **attrs: Any) -> Edge:
-    result: Edge = OPERATORS[operator](*inputs, **attrs)
-    return result
 
 
 def integer(value: object, name: str, least: int = 1, who: str | None = None) -> int:
@@ -25,9 +20,15 @@ def integer(value: object, name: str, least: int = 1, who: str | None = None) ->
     return value if isinstance(value, int) else int(value)
 
 
+def listed(value: object) -> list[Any]:
+    """The entries of a list, a tuple or an array; or else the one value."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
 def per_axis(value: object, count: int, name: str, least: int = 1, who: str | None = None) -> tuple[int, ...]:
     """An argument such as `stride`: one integer for all axes, or one for each."""
-    values = list(value) if isinstance(value, (list, tuple)) else [value]
+    values = listed(value)
     if len(values) not in (1, count):
         raise ModelError(f"{who or subject()} needs one integer or {count} as `{name}`, got {value!r}.")
     return tuple(integer(each, name, least, who) for each in values) * (count // len(values))

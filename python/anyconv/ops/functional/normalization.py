@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from ...graph import FLOAT, Edge, State, as_edge, current_tape, shape_error, unsupported
+from ...graph import FLOAT, Edge, State, as_edge, call, current_tape, shape_error, unsupported
 from ..operators.normalization import per_channel
 from ..primitives.normalization import NORMALIZE
 from ..primitives.views import reshape
-from .arguments import Ints, call, integer
+from .arguments import Ints, integer
 from .tensors import maximum, pad, sqrt
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...errors import ModelError
-from ...graph import Edge, shape_error, subject, unsupported
+from ...graph import Edge, call, shape_error, subject, unsupported
 from ..operators.checks import require_images
 from ..operators.unpooling import unpooled_sizes
-from .arguments import Ints, call, integer, per_axis
+from .arguments import Ints, integer, per_axis
 
 OutputSize = int | Sequence[int | None]
 

@@ -7,10 +7,10 @@ from fractions import Fraction
 from typing import Any
 
 from ...errors import ModelError
-from ...graph import Edge, as_edge, shape_error, subject, unsupported
+from ...graph import Edge, as_edge, call, shape_error, subject, unsupported
 from ...graph.limits import MAX_EXTENT
 from ..operators.checks import require_images
-from .arguments import Ints, call, choice, per_axis, real
+from .arguments import Ints, choice, per_axis, real
 
 # For each of PyTorch's modes: the spatial axes that it is for, if not any number, and Resize's attributes.
 MODES: dict[str, tuple[int | None, dict[str, Any]]] = {

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ...graph import BOOL, FLOAT, INT, Array, Edge, as_edge, promote, shape_error, unsupported
-from ..operators.checks import require_images
-from .arguments import call, choice, integer
+from ...graph import BOOL, FLOAT, INT, Array, Edge, as_edge, call, promote, shape_error, unsupported
+from ...graph.limits import MAX_EXTENT
+from .arguments import choice, integer, listed
 
 Operand = Edge | float | Array
 
@@ -70,29 +70,36 @@ def flatten(input: Edge, start_dim: int = 0, end_dim: int = -1) -> Edge:
     return as_edge(input).flatten(start_dim, end_dim)
 
 
+def _padded(x: Edge, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Edge:
+    untouched = [0] * (x.ndim - len(pad) // 2)
+    amounts = [*untouched, *pad[-2::-2], *untouched, *pad[::-2]]
+    return call("Pad", x, amounts, as_edge(value, x.dtype) if value else None, mode=PAD_MODES[mode])
+
+
 def pad(input: Edge, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Edge:
     """`pad` lists (before, after) for the last axis, then for the one before it, and so on. Negative amounts cut."""
-    if len(pad) % 2 or len(pad) > 2 * as_edge(input).ndim:
+    input, pad = as_edge(input), [integer(amount, "pad", -MAX_EXTENT) for amount in listed(pad)]
+    if len(pad) % 2 or len(pad) > 2 * input.ndim:
         raise shape_error(f"cannot pad shape {input.shape} by {tuple(pad)}: it takes two amounts for each axis.")
-    if mode in ("reflect", "circular"):  # ONNX would go round again, which PyTorch refuses
+    if choice(mode, "mode", list(PAD_MODES)) in ("reflect", "circular"):  # ONNX would go round again; PyTorch refuses
         for index, amount in enumerate(pad):
             if int(amount) > max(int(input.shape[-1 - index // 2]) - (mode == "reflect"), 0):
                 limit = "less than" if mode == "reflect" else "at most"
                 raise shape_error(
                     f"cannot pad shape {input.shape} by {tuple(pad)}: a {mode} padding is {limit} the size of its axis."
                 )
-    untouched = [0] * (input.ndim - len(pad) // 2)
-    amounts = [*untouched, *pad[-2::-2], *untouched, *pad[::-2]]
-    fill = as_edge(value, input.dtype) if value else None
-    return call("Pad", input, amounts, fill, mode=PAD_MODES[choice(mode, "mode", list(PAD_MODES))])
+    if mode in ("reflect", "replicate") and any(amount < 0 for amount in pad):  # PyTorch cuts last, and ONNX first
+        input = _padded(input, [max(amount, 0) for amount in pad], mode)
+        return _padded(input, [min(amount, 0) for amount in pad])
+    return _padded(input, pad, mode, value)
 
 
 def pixel_shuffle(input: Edge, upscale_factor: int) -> Edge:
-    """(batch, channels * r * r, height, width) to (batch, channels, height * r, width * r)."""
-    require_images(input, 2)
-    factor, (batch, channels, height, width) = integer(upscale_factor, "upscale_factor"), input.shape
-    if int(channels) % (factor * factor):
-        raise shape_error(f"needs a multiple of {factor * factor} channels, got shape {input.shape}.")
-    kept = channels // (factor * factor)
-    blocks = input.reshape(batch, kept, factor, factor, height, width).permute(0, 1, 4, 2, 5, 3)
-    return blocks.reshape(batch, kept, height * factor, width * factor)
+    """(..., channels * r * r, height, width) to (..., channels, height * r, width * r)."""
+    input, factor = as_edge(input), integer(upscale_factor, "upscale_factor")
+    if input.ndim < 3 or int(input.shape[-3]) % (factor * factor):
+        raise shape_error(f"needs images with a multiple of {factor * factor} channels, got shape {input.shape}.")
+    *batch, channels, height, width = input.shape
+    kept, order = channels // (factor * factor), [*range(len(batch) + 1), -2, -4, -1, -3]
+    blocks = input.reshape(*batch, kept, factor, factor, height, width).permute(order)
+    return blocks.reshape(*batch, kept, height * factor, width * factor)

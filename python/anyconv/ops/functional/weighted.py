@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ...errors import ModelError
-from ...graph import Edge, as_edge, shape_error, subject
-from .arguments import Ints, call, choice, integer, per_axis
+from ...graph import Edge, as_edge, call, shape_error, subject
+from .arguments import Ints, choice, integer, per_axis
 
 
 def conv_pads(
