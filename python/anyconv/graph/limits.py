@@ -53,7 +53,8 @@ def require_shape(who: object, shape: Sequence[int]) -> None:
     if len(shape) > MAX_RANK or not 0 < math.prod(shape) <= MAX_ELEMENTS:
         require_rank(who, len(shape))
         count = math.prod(filter(None, shape))
-        _require(who, f"has a tensor of shape {tuple(shape)}, or {{}} elements", count, MAX_ELEMENTS, "a tensor")
+        fact = f"has a tensor of shape {tuple(shape)}, which needs {4 * count:,} bytes for {{}} elements"
+        _require(who, fact, count, MAX_ELEMENTS, "a tensor")
 
 
 def require_table(who: object, count: float) -> None:
