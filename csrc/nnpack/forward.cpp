@@ -115,6 +115,10 @@ class TiledConv final : public Step {
   }
 
  private:
+  // The rounding of a running sum grows with its length, and restoring the outputs magnifies it. F(6,3) would pass its
+  // tolerance at about a thousand channels, so they are summed in stretches.
+  static constexpr Index longest_sum = 512;
+
   struct Stage {
     Region<float> region;
     Index tile_stride, position_stride;
@@ -168,18 +172,21 @@ class TiledConv final : public Step {
     product.taps = 1;
     product.out = products;
     product.rows = block.tiles.size();
-    product.depth = layout_.in_channels;
     product.finish = avx::no_finish;
-    const Index panels = layout_.panels();
+    const Index panels = layout_.panels(), depth = layout_.in_channels;
     Index position = numbers.begin / panels, panel = numbers.begin % panels;
     for (Index number = numbers.begin; number < numbers.end; ++number) {
-      product.a_offset = position * inputs_.position_stride;
-      product.b = context.data(weights_) + layout_.offset(position, panel);
       product.column = position * products_.position_stride + panel * layout_.width;
       product.columns = static_cast<int>(layout_.row_stride(panel));
-      product.upcoming_size = product.depth * product.columns;
-      product.upcoming = product.b + product.upcoming_size;
-      target_.kernels.gemm.multiply_panel(product);
+      for (Index done = 0; done < depth; done += longest_sum) {
+        product.depth = std::min(longest_sum, depth - done);
+        product.a_offset = position * inputs_.position_stride + done;
+        product.b = context.data(weights_) + layout_.offset(position, panel) + done * product.columns;
+        product.finish.addend = done ? products : nullptr;
+        product.upcoming_size = product.depth * product.columns;
+        product.upcoming = product.b + product.upcoming_size;
+        target_.kernels.gemm.multiply_panel(product);
+      }
       if (++panel == panels) panel = 0, ++position;
     }
   }

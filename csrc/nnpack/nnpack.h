@@ -1,11 +1,10 @@
 // NNPACK: convolution with stride 1 in a transformed domain, tile by tile, on AVX's matrix-product kernel.
 //
-// A transform turns a tile into positions, each of which costs one multiplication per pair of channels. `tile` names
-// it:
+// A transform, which `tile` names, turns a tile into positions. Each costs one multiplication per pair of channels.
 //
 //   2, 4, 6    Winograd's F(m x m, 3 x 3): (m + 2)^2 positions give m^2 outputs
-//   8, 16, 32  an n x n FFT, by overlap-save: 3 n^2 / 2 - 2 positions give (n - r + 1) (n - s + 1) outputs of an r x s
-//   kernel
+//   8, 16, 32  an n x n FFT, by overlap-save: 3 n^2 / 2 - 2 positions give (n - r + 1) (n - s + 1) outputs of r x s
+//   taps
 //
 // The input gradient is the forward pass with the weights flipped and transposed.
 #pragma once

@@ -109,6 +109,7 @@ def test_a_channel_multiplier_is_not_mistaken_for_depthwise(engine):
         (1, 65, 33, (7, 1), (3, 2, 0, 4)),
         (3, 17, 8, (50, 45), (1, 1, 1, 1)),
         (1, 160, 144, (14, 14), (1, 1, 1, 1)),
+        (1, 4100, 5, (6, 6), (1, 1, 1, 1)),  # one running sum of so many channels would round too much
     ],
 )
 def test_winograd_is_accurate_on_normal_data(engine, batch, inputs, outputs, size, pads):
