@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 #include "runtime/view.h"
 
 namespace anyconv {
@@ -23,7 +24,7 @@ Dense<Index> suppress_boxes(const Dense<float>& boxes, Index most, float thresho
   require(is_table(boxes, count, 4), "a box has four sides");
   std::vector<Index> kept;
   {
-    const py::gil_scoped_release release;
+    const WithoutGil released;
     kept = tinycnn::suppress(reinterpret_cast<const tinycnn::Box*>(boxes.data()), count, most, threshold);
   }
   return Dense<Index>(kept.size(), kept.data());
@@ -38,7 +39,7 @@ Dense<float> pool_regions(const Dense<float>& images, const Dense<Index>& owners
   Dense<float> pooled({count, channels, bins[0], bins[1]});
   float* out = pooled.mutable_data();
   {
-    const py::gil_scoped_release release;
+    const WithoutGil released;
     for (Index i = 0; i < count; ++i) {
       const Index owner = owners.data()[i], *counts = samples.data() + 2 * i;
       const float* extent = extents.data() + 4 * i;

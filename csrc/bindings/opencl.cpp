@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 
 namespace anyconv::opencl {
 namespace {
@@ -92,7 +93,7 @@ class Kernel {
 void enqueue_all(Handle queue, const std::vector<const Kernel*>& kernels) {
   int status = 0;
   {
-    const py::gil_scoped_release release;
+    const WithoutGil released;
     for (std::size_t i = 0; i < kernels.size() && status == 0; ++i) status = kernels[i]->enqueue(queue, nullptr);
   }
   check(status, "clEnqueueNDRangeKernel");

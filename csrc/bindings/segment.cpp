@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 
 namespace anyconv {
 namespace {
@@ -56,14 +57,14 @@ struct BoundSegment {
 
   void run(const py::sequence& blocks, double* seconds) const {
     const Table transient(*segment, false, blocks);
-    const py::gil_scoped_release release;
+    const WithoutGil released;
     segment->run(resident.pointers().data(), transient.pointers().data(), seconds);
   }
 
   void repeat(const py::sequence& blocks, const std::vector<Index>& strides, Index count) const {
     require(count > 0, "a loop runs at least once");
     const Table transient(*segment, false, blocks, strides, count - 1);
-    const py::gil_scoped_release release;
+    const WithoutGil released;
     segment->repeat(resident.pointers().data(), transient.pointers(), strides, count);
   }
 };

@@ -1,6 +1,7 @@
 // The records that describe work, and the functions that prepare steps from them.
 #include "avx/avx.h"
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 #include "nnpack/nnpack.h"
 #include "runtime/chain.h"
 #include "runtime/machine.h"
@@ -52,9 +53,7 @@ Map make_map(Program program, std::vector<View> inputs,
 void bind_records(py::module_& module) {
   py::class_<Target>(module, "Target")
       .def(py::init(&make_target))
-      .def_readonly("threads", &Target::threads)
-      .def_property_readonly("lanes", [](const Target& target) { return target.kernels.lanes; })
-      .def_property_readonly("panel_width", [](const Target& target) { return target.kernels.gemm.panel_width; });
+      .def_property_readonly("lanes", [](const Target& target) { return target.kernels.lanes; });
   py::class_<View>(module, "View")
       .def(py::init([](bool resident, Index slot, Index offset, Index element_bytes, std::vector<Index> shape,
                        std::vector<Index> strides) {
@@ -86,7 +85,7 @@ void bind_steps(py::module_& module) {
   module.attr("BAND_SLOT") = band_slot;
   module.attr("CACHED_FLOATS") = cached_floats;
   module.def("chain", chain);
-  module.def("measure_peak", measure_peak, py::call_guard<py::gil_scoped_release>());
+  module.def("measure_peak", measure_peak, py::call_guard<WithoutGil>());
 
   module.def("tiny_conv", tinycnn::conv);
   module.def("tiny_conv_input_grad", tinycnn::conv_input_grad);

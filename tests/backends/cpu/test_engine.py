@@ -1,4 +1,7 @@
 import multiprocessing
+import subprocess
+import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -48,14 +51,49 @@ def test_concurrent_callers_each_get_the_bits_that_they_get_alone():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_can_run():
-    run, ones = column_sums(), np.ones(SHAPE, np.float32)
+def test_a_child_that_is_forked_while_another_thread_computes_can_run():
+    run, ones, is_over = column_sums(), np.ones(SHAPE, np.float32), threading.Event()
     run(ones)
-    child = multiprocessing.get_context("fork").Process(target=lambda: np.testing.assert_array_equal(run(ones), 1500))
-    child.start()
-    child.join(30)
-    child.kill()
-    assert child.exitcode == 0
+
+    def keep_running():
+        while not is_over.is_set():
+            run(ones)
+
+    def check():
+        np.testing.assert_array_equal(run(ones), 1500)
+
+    children = [multiprocessing.get_context("fork").Process(target=check) for _ in range(4)]
+    threading.Thread(target=keep_running, daemon=True).start()
+    for child in children:
+        child.start()
+    is_over.set()
+    for child in children:
+        child.join(30)
+        child.kill()
+    assert [child.exitcode for child in children] == [0] * 4
+
+
+SERVING = """
+import threading, time
+import numpy as np
+import anyconv as ac
+
+session, x = ac.Session(ac.layers.Conv2d(32, 32, 3)), np.ones((1, 32, 64, 64), np.float32)
+session.run(x)
+
+def serve():
+    while True:
+        session.run(x)
+
+for _ in range(3):
+    threading.Thread(target=serve, daemon=True).start()
+time.sleep(0.05)
+"""
+
+
+def test_a_process_ends_cleanly_while_its_daemon_threads_compute():
+    ended = subprocess.run([sys.executable, "-c", SERVING], capture_output=True, text=True, check=False)
+    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 def test_workers_sleep_when_there_is_no_work():

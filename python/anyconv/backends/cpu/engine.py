@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from ...errors import DeviceError
 from ...graph import HOST, Block
@@ -48,9 +49,9 @@ _IMPLEMENTATIONS = {
 }
 
 
-def _call(function: Callable[..., None], *arguments: object) -> None:
+def _call(function: Callable[..., Any], *arguments: object) -> Any:
     try:
-        function(*arguments)
+        return function(*arguments)
     except MemoryError:
         raise DeviceError("The host cannot allocate the working memory of its kernels.") from None
 
@@ -71,7 +72,7 @@ class HostSegment(Segment):
         _call(bound.repeat, blocks, strides, count)
 
     def time(self, bound: native.BoundSegment, blocks: Sequence[Block]) -> list[float]:
-        return bound.time(blocks)
+        return list(_call(bound.time, blocks))
 
 
 class HostEngine(Engine):
