@@ -8,7 +8,7 @@ unexport MAKEFLAGS # or Ninja looks for make's job server, and complains
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 FORMATTED = $(shell find csrc tests/native python -name '*.cpp' -o -name '*.h' -o -name '*.cl')
 
-.PHONY: demo test differential fuzz test-native test-asan test-neon test-nehalem lint format wheel clean
+.PHONY: demo test differential sanitize fuzz test-native test-asan test-tsan test-neon test-nehalem lint format wheel clean
 .PHONY: bench bench-overheads bench-train bench-scaling bench-layers bench-zoo bench-gpu
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -18,10 +18,10 @@ demo: $(VENV)/.extra-demo
 test: $(VENV)/.extra-test $(VENV)/.opencl
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-# The kernels without Python: under AddressSanitizer, for Arm, and on an x86 without AVX. See tests/native/run.sh.
-test-native: test-asan test-neon test-nehalem
+# The kernels without Python: under the sanitizers, for Arm, and on an x86 without AVX. See tests/native/run.sh.
+test-native: test-asan test-tsan test-neon test-nehalem
 
-test-asan test-neon: test-%: $(VENV)/.tools
+test-asan test-tsan test-neon: test-%: $(VENV)/.tools
 	tests/native/run.sh $*
 
 test-nehalem: $(VENV)/.built
@@ -30,6 +30,13 @@ test-nehalem: $(VENV)/.built
 # Ten CPU minutes of damaged input for each target in tests/fuzz/targets. ARGS="idx --seconds 60" is less.
 fuzz: $(VENV)/.extra-test
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
+# The kernels, and then the extension with a part of pytest, under each sanitizer; and plans in the checking mode.
+sanitize: $(VENV)/.extra-test
+	tests/native/run.sh asan python
+	tests/native/run.sh tsan python
+	$(BIN)/python -m pytest --check-arenas --quiet -k "not opencl and not libdnn and not generic" \
+	  tests/compiler tests/layers tests/ops tests/training/test_ctc.py tests/training/test_optim.py
 
 differential: $(VENV)/.extra-test
 	PYTHONPATH=tests $(BIN)/python -m differential $(ARGS)

@@ -9,7 +9,8 @@ namespace anyconv {
 double measure_peak(const Target& target) {
   using Clock = std::chrono::steady_clock;
   constexpr Index tasks_per_thread = 64, rounds = 1 << 14;
-  Team team(target.threads, 0, 0);
+  const ScratchLayout none;
+  Team team(target.threads, none, none);
   double best = 0;
   const auto deadline = Clock::now() + std::chrono::milliseconds(200);
   do {

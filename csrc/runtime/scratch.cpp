@@ -3,20 +3,14 @@
 #include <new>
 
 #include "runtime/system.h"
-#include "runtime/threads.h"
-#include "runtime/view.h"
 
 namespace anyconv {
 
 // Kernels walk dozens of strided streams through scratch. On a huge page they miss no TLB entry, and share out the sets
 // of a physically indexed cache evenly.
-char* Scratch::reserve(Index bytes) {
-#ifdef __SANITIZE_ADDRESS__
-  release();  // a block of the exact size, so that an overrun is seen
-  const Index huge_page = 0;
-#else
-  const Index huge_page = os::huge_page_bytes();
-#endif
+char* Scratch::reserve(const ScratchLayout& layout) {
+  if (checks_addresses) release();  // for a fresh block of the exact size
+  const Index bytes = layout.bytes(), huge_page = checks_addresses ? 0 : os::huge_page_bytes();
   if (static_cast<std::size_t>(bytes) <= size_) return data_;
   release();
   const Index alignment = huge_page && bytes >= huge_page / 8 ? huge_page : cache_line;
@@ -25,6 +19,7 @@ char* Scratch::reserve(Index bytes) {
   size_ = size;
   alignment_ = alignment;
   if (alignment > cache_line) os::prefer_huge_pages(data_, size);
+  for (Index guard : layout.guards()) forbid_access(data_ + guard, cache_line);
   return data_;
 }
 

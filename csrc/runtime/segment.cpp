@@ -22,8 +22,8 @@ Segment::Segment(std::vector<StepPtr> steps, int threads) : steps_(std::move(ste
   std::map<std::pair<bool, Index>, Need> needs;
   for (const StepPtr& step : steps_) {
     require(step != nullptr, "a segment's steps cannot be null");
-    task_bytes_ = std::max(task_bytes_, step->task_scratch.bytes());
-    shared_bytes_ = std::max(shared_bytes_, step->shared_scratch.bytes());
+    if (step->task_scratch.bytes() > task_scratch_.bytes()) task_scratch_ = step->task_scratch;
+    if (step->shared_scratch.bytes() > shared_scratch_.bytes()) shared_scratch_ = step->shared_scratch;
     for (const Access& access : step->accesses()) {
       Need& need = needs[{access.start.resident, access.start.slot}];
       need = {access.start.slot, std::max(need.bytes, access.end), std::max(need.alignment, access.alignment),
@@ -33,14 +33,20 @@ Segment::Segment(std::vector<StepPtr> steps, int threads) : steps_(std::move(ste
   for (const auto& [key, need] : needs) (key.first ? resident_needs_ : transient_needs_).push_back(need);
 }
 
+void Segment::run_step(const Step& step, const Context& context) const {
+  if (!checks_addresses) return step.run(context);
+  Team team(threads_, step.task_scratch, step.shared_scratch);  // with this step's guards
+  step.run({context.resident, context.transient, team});
+}
+
 void Segment::run(char* const* resident, char* const* transient, double* seconds) const {
   using Clock = std::chrono::steady_clock;
   const FlushDenormals flush;
-  Team team(threads_, task_bytes_, shared_bytes_);
+  Team team(threads_, task_scratch_, shared_scratch_);
   const Context context{resident, transient, team};
   for (const StepPtr& step : steps_) {
     const Clock::time_point start = seconds ? Clock::now() : Clock::time_point{};
-    step->run(context);
+    run_step(*step, context);
     if (seconds) *seconds++ = std::chrono::duration<double>(Clock::now() - start).count();
   }
 }
@@ -48,11 +54,11 @@ void Segment::run(char* const* resident, char* const* transient, double* seconds
 void Segment::repeat(char* const* resident, std::vector<char*> transient, const std::vector<Index>& strides,
                      Index count) const {
   const FlushDenormals flush;
-  Team team(threads_, task_bytes_, shared_bytes_);
+  Team team(threads_, task_scratch_, shared_scratch_);
   const Context context{resident, transient.data(), team};
   for (Index done = 0; done < count; ++done) {
     for (const Need& need : transient_needs_) transient[need.slot] += done ? strides[need.slot] : 0;
-    for (const StepPtr& step : steps_) step->run(context);
+    for (const StepPtr& step : steps_) run_step(*step, context);
   }
 }
 

@@ -28,10 +28,12 @@ class Segment {
               Index count) const;
 
  private:
+  void run_step(const Step& step, const Context& context) const;
+
   std::vector<StepPtr> steps_;
   std::vector<Need> resident_needs_, transient_needs_;
   int threads_;
-  Index task_bytes_ = 0, shared_bytes_ = 0;
+  ScratchLayout task_scratch_, shared_scratch_;  // the largest of any step
 };
 
 }  // namespace anyconv

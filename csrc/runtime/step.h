@@ -35,28 +35,6 @@ struct Context {
   }
 };
 
-// An array in a scratch buffer.
-template <class T>
-struct Region {
-  Index offset = 0;
-
-  T* in(char* scratch) const { return reinterpret_cast<T*>(scratch + offset); }
-};
-
-class ScratchLayout {
- public:
-  template <class T>
-  Region<T> reserve(Index count) {
-    const Region<T> region{bytes_};
-    bytes_ += round_up(count * static_cast<Index>(sizeof(T)), cache_line);
-    return region;
-  }
-  Index bytes() const { return bytes_; }
-
- private:
-  Index bytes_ = 0;
-};
-
 // A stride of at least `count` floats that is an odd number of cache lines, so that rows spread over all cache sets.
 constexpr Index spread_stride(Index count) {
   constexpr Index line = cache_line / sizeof(float);

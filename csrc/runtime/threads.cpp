@@ -11,9 +11,7 @@
 #include <thread>
 
 #include "runtime/machine.h"
-#include "runtime/scratch.h"
 #include "runtime/system.h"
-#include "runtime/view.h"
 
 namespace anyconv {
 namespace {
@@ -63,9 +61,9 @@ class Worker {
   }
 
   // Returns once the worker is no longer part of the posted job.
-  void collect() {
+  void collect(bool may_withdraw) {
     State expected = posted;
-    if (state_ == posted && state_.compare_exchange_strong(expected, idle)) return;
+    if (may_withdraw && state_ == posted && state_.compare_exchange_strong(expected, idle)) return;
     while (!spin_until([this] { return state_ == idle; })) std::this_thread::yield();
   }
 
@@ -115,17 +113,21 @@ Pool* pool = [] {
 
 }  // namespace
 
-Team::Team(int threads, Index task_bytes, Index shared_bytes)
+Team::Team(int threads, const ScratchLayout& task, const ScratchLayout& shared)
     : threads_(threads),
-      task_bytes_(task_bytes),
-      task_scratch_(callers_task_scratch.reserve(task_bytes)),
-      shared_scratch_(callers_shared_scratch.reserve(shared_bytes)) {}
+      task_layout_(task),
+      task_scratch_(callers_task_scratch.reserve(task)),
+      shared_scratch_(callers_shared_scratch.reserve(shared)) {}
 
 Team::~Team() {
   if (workers_.empty()) return;
   const std::lock_guard lock(pool->mutex);
   for (Worker* worker : workers_) worker->hired = false;
 }
+
+// Whether members take tasks from one another's shares. With small tasks the caller takes them all, and ThreadSanitizer
+// would see no race among them. So there, in a team of an odd size, each member keeps to its own.
+bool Team::helps() const { return !checks_races || threads_ % 2 == 0; }
 
 bool Team::recruit() {
   if (recruited_ || threads_ == 1) return !workers_.empty();
@@ -146,7 +148,7 @@ bool Team::recruit() {
       workers_.push_back(worker.get());
     }
   }
-  for (Worker* worker : workers_) worker->scratch.reserve(task_bytes_);
+  for (Worker* worker : workers_) worker->scratch.reserve(task_layout_);
   shares_ = std::vector<Share>(workers_.size() + 1);
   return !workers_.empty();
 }
@@ -160,11 +162,11 @@ void Team::distribute(Index count) {
   }
   for (Index member = 1; member < members_; ++member) workers_[member - 1]->post(this, member);
   work(0, task_scratch_);
-  for (Index member = 1; member < members_; ++member) workers_[member - 1]->collect();
+  for (Index member = 1; member < members_; ++member) workers_[member - 1]->collect(helps());
 }
 
 void Team::work(Index member, char* scratch) {
-  for (Index turn = 0; turn < members_; ++turn) {
+  for (Index turn = 0; turn < (helps() ? members_ : 1); ++turn) {
     Share& share = shares_[(member + turn) % members_];
     while (share.next.load(std::memory_order_relaxed) < share.end) {
       const Index index = share.next.fetch_add(1, std::memory_order_relaxed);

@@ -4,11 +4,9 @@
 #include <atomic>
 #include <vector>
 
-#include "simd/kernels.h"
+#include "runtime/scratch.h"
 
 namespace anyconv {
-
-constexpr Index cache_line = 64;
 
 class Worker;
 
@@ -16,7 +14,7 @@ class Worker;
 // Concurrent callers get disjoint teams, so they never wait for one another and never oversubscribe the pool.
 class Team {
  public:
-  Team(int threads, Index task_bytes, Index shared_bytes);
+  Team(int threads, const ScratchLayout& task, const ScratchLayout& shared);  // `task` must outlive it
   ~Team();
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
@@ -48,12 +46,13 @@ class Team {
     Index end;
   };
 
+  bool helps() const;
   bool recruit();
   void distribute(Index count);
   void work(Index member, char* scratch);
 
   const int threads_;
-  const Index task_bytes_;
+  const ScratchLayout& task_layout_;
   char* const task_scratch_;
   char* const shared_scratch_;
   bool recruited_ = false;

@@ -10,10 +10,12 @@ void concurrent_teams_run_each_task_once(Rig& rig) {
   constexpr Index callers = 4, rounds = 200, tasks = 13;
   std::vector<Index> counts(callers * tasks);
   std::vector<std::thread> threads;
+  ScratchLayout layout;
+  layout.reserve<char>(1);
   for (Index caller = 0; caller < callers; ++caller) {
     threads.emplace_back([&, caller] {
       for (Index round = 0; round < rounds; ++round) {
-        Team team(rig.target.threads, 1, 0);
+        Team team(rig.target.threads, layout, {});
         team.for_each(tasks, [&](Index task, char* scratch) { counts[caller * tasks + task] += * scratch = 1; });
       }
     });
