@@ -1,4 +1,4 @@
-"""The API reference is what the code has, and so a listing of all that is public. Run as a script, this writes it."""
+"""The API reference is what the code has. Run as a script, this writes it."""
 
 import enum
 import inspect
@@ -15,7 +15,8 @@ HEAD = """# API reference
 
 All that is public. Every other module, and every name that starts with an underscore, is internal. `ac.layers`,
 `ac.ops` and `ac.init` mean what `torch.nn`, `torch.nn.functional` and `torch.nn.init` do, and an Edge's
-members what a tensor's do; an entry with no text has nothing to add to that. The package has type hints.
+members what a tensor's do; an entry with no text has nothing to add to that. Layers, losses and optimizers keep their
+settings as attributes: [public_interface.txt](../tests/public_interface.txt) lists those too. The package has type hints.
 """
 WITH_MEMBERS = (ac.Session, ac.Layer, ac.Edge, ac.Parameter, ac.Device, ac.OpenCLDevice)
 ATTRIBUTES = {  # which have no docstring

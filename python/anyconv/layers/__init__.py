@@ -37,9 +37,11 @@ from .pooling import (
     MaxPool1d,
     MaxPool2d,
     MaxPoolingLayer,
+    MaxUnpool1d,
+    MaxUnpool2d,
 )
 from .recurrent import GRU, LSTM, RNN
-from .resizing import AvgUnpool2d, MaxUnpool1d, MaxUnpool2d, Upsample
+from .resizing import AvgUnpool2d, Upsample
 from .shapes import ConstantPad2d, Flatten, Identity, PixelShuffle, ReflectionPad2d, ReplicationPad2d, ZeroPad2d
 
 __all__ = [

@@ -110,34 +110,38 @@ class LayerNorm(Layer):
         return (2, *self.normalized_shape)
 
 
-class GroupNorm(Layer):
+class _GroupedNorm(Layer):
+    def __init__(self, groups: int, channels: int, eps: float, affine: bool, bias: bool) -> None:
+        super().__init__()
+        if channels % groups:
+            raise ModelError(f"{self.layer_type} cannot split {channels} channels into {groups} groups.")
+        self._groups, self._channels, self.eps = groups, channels, real(eps, "eps", 0, who=self.layer_type)
+        self.weight = Parameter(np.ones(channels)) if affine else None
+        self.bias = Parameter(np.zeros(channels)) if affine and bias else None
+
+    def forward(self, input: Edge) -> Edge:
+        require_channels(input, self._channels)
+        return ops.group_norm(input, self._groups, self.weight, self.bias, self.eps)
+
+    def _example_shape(self) -> tuple[int, ...]:
+        return (2, self._channels, 16, 16)
+
+
+class GroupNorm(_GroupedNorm):
     """Normalises each sample over each group of its channels."""
 
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, *, bias: bool = True
     ) -> None:
-        super().__init__()
-        who = self.layer_type
-        self.num_channels = integer(num_channels, "num_channels", who=who)
-        self.num_groups = integer(num_groups, "num_groups", who=who)
-        if num_channels % num_groups:
-            raise ModelError(f"{who} cannot split {num_channels} channels into {num_groups} groups.")
-        self.eps = real(eps, "eps", 0, who=who)
-        self.weight = Parameter(np.ones(num_channels)) if affine else None
-        self.bias = Parameter(np.zeros(num_channels)) if affine and bias else None
-
-    def forward(self, input: Edge) -> Edge:
-        require_channels(input, self.num_channels)
-        return ops.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+        self.num_channels = integer(num_channels, "num_channels", who=self.layer_type)
+        self.num_groups = integer(num_groups, "num_groups", who=self.layer_type)
+        super().__init__(self.num_groups, self.num_channels, eps, affine, bias)
 
     def _describe(self) -> str:
         return f"{self.num_groups}, {self.num_channels}"
 
-    def _example_shape(self) -> tuple[int, ...]:
-        return (2, self.num_channels, 16, 16)
 
-
-class InstanceNorm2d(GroupNorm):
+class InstanceNorm2d(_GroupedNorm):
     """Normalises each channel of each image."""
 
     def __init__(
@@ -153,11 +157,14 @@ class InstanceNorm2d(GroupNorm):
         self.num_features = integer(num_features, "num_features", who=self.layer_type)
         if track_running_stats:
             raise UnsupportedError(f"{self.layer_type} does not support track_running_stats.")
-        super().__init__(num_features, num_features, eps, affine, bias=bias)
+        super().__init__(self.num_features, self.num_features, eps, affine, bias)
 
     def forward(self, input: Edge) -> Edge:
         require_images(input, 2)
         return super().forward(input)
+
+    def _describe(self) -> str:
+        return str(self.num_features)
 
 
 class LocalResponseNorm(Layer):

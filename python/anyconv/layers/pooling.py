@@ -1,36 +1,32 @@
-"""Pooling layers."""
+"""Pooling layers, and those that undo a max pooling."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from .. import ops
 from ..graph import Edge
 from ..ops.functional.arguments import Ints, per_axis
-from ..ops.functional.pooling import OutputSize, adaptive_max_pool, max_pool
+from ..ops.functional.pooling import OutputSize, adaptive_max_pool, max_pool, max_unpool
 from .layer import Layer
 
 
-class _WindowPool(Layer):
+class _Windowed(Layer):
     _spatial = 2
 
-    def __init__(self, kernel_size: Ints, stride: Ints | None, padding: Ints, dilation: Ints, ceil_mode: bool) -> None:
+    def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0) -> None:
         super().__init__()
         who, spatial = self.layer_type, self._spatial
         self.kernel_size = per_axis(kernel_size, spatial, "kernel_size", who=who)
         self.stride = self.kernel_size if stride is None else per_axis(stride, spatial, "stride", who=who)
         self.padding = per_axis(padding, spatial, "padding", 0, who)
-        self.dilation = per_axis(dilation, spatial, "dilation", who=who)
-        self.ceil_mode = ceil_mode
 
     def _describe(self) -> str:
         return f"{self.kernel_size}, stride={self.stride}, padding={self.padding}"
 
-    def _example_shape(self) -> tuple[int, ...]:
-        return (2, 16) + (16 + max(self.kernel_size) * max(self.dilation),) * self._spatial
 
-
-class MaxPoolingLayer(_WindowPool):
+class MaxPoolingLayer(_Windowed):
     """The base of MaxPool1d and MaxPool2d."""
 
     def __init__(
@@ -42,12 +38,16 @@ class MaxPoolingLayer(_WindowPool):
         return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
-        super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
-        self.return_indices = return_indices
+        super().__init__(kernel_size, stride, padding)
+        self.dilation = per_axis(dilation, self._spatial, "dilation", who=self.layer_type)
+        self.return_indices, self.ceil_mode = return_indices, ceil_mode
 
     def forward(self, input: Edge) -> Any:
         geometry = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
         return max_pool(self._spatial, input, *geometry, self.return_indices)
+
+    def _example_shape(self) -> tuple[int, ...]:
+        return (2, 16) + (16 + max(self.kernel_size) * max(self.dilation),) * self._spatial
 
 
 class MaxPool1d(MaxPoolingLayer):
@@ -60,11 +60,7 @@ class MaxPool2d(MaxPoolingLayer):
     """The maximum of each window of (batch, channels, height, width)."""
 
 
-class AvgPool1d(_WindowPool):
-    """The mean of each window of (batch, channels, length)."""
-
-    _spatial = 1
-
+class _AvgPool(_Windowed):
     def __init__(
         self,
         kernel_size: Ints,
@@ -73,8 +69,17 @@ class AvgPool1d(_WindowPool):
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> None:
-        super().__init__(kernel_size, stride, padding, 1, ceil_mode)
-        self.count_include_pad = count_include_pad
+        super().__init__(kernel_size, stride, padding)
+        self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
+
+    def _example_shape(self) -> tuple[int, ...]:
+        return (2, 16) + (16 + max(self.kernel_size),) * self._spatial
+
+
+class AvgPool1d(_AvgPool):
+    """The mean of each window of (batch, channels, length)."""
+
+    _spatial = 1
 
     def forward(self, input: Edge) -> Edge:
         return ops.avg_pool1d(
@@ -82,7 +87,7 @@ class AvgPool1d(_WindowPool):
         )
 
 
-class AvgPool2d(_WindowPool):
+class AvgPool2d(_AvgPool):
     """The mean of each window."""
 
     def __init__(
@@ -94,8 +99,8 @@ class AvgPool2d(_WindowPool):
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> None:
-        super().__init__(kernel_size, stride, padding, 1, ceil_mode)
-        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
+        super().__init__(kernel_size, stride, padding, ceil_mode, count_include_pad)
+        self.divisor_override = divisor_override
 
     def forward(self, input: Edge) -> Edge:
         return ops.avg_pool2d(
@@ -107,6 +112,21 @@ class AvgPool2d(_WindowPool):
             self.count_include_pad,
             self.divisor_override,
         )
+
+
+class _MaxUnpool(_Windowed):
+    def forward(self, input: Edge, indices: Edge, output_size: Sequence[int] | None = None) -> Edge:
+        return max_unpool(self._spatial, input, indices, self.kernel_size, self.stride, self.padding, output_size)
+
+
+class MaxUnpool1d(_MaxUnpool):
+    """Puts values back where MaxPool1d found its maxima, among zeros."""
+
+    _spatial = 1
+
+
+class MaxUnpool2d(_MaxUnpool):
+    """Puts values back where MaxPool2d found its maxima, among zeros."""
 
 
 class _AdaptivePool(Layer):

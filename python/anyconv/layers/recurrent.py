@@ -16,7 +16,6 @@ from .layer import Layer
 
 class _Recurrent(Layer):
     _kind: ClassVar[str]
-    nonlinearity = "tanh"
 
     def __init__(
         self,
@@ -50,6 +49,9 @@ class _Recurrent(Layer):
         shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if self.bias else {}
         return {f"{name}_l{layer}{suffix}": shape for suffix in suffixes for name, shape in shapes.items()}
 
+    def _is_relu(self) -> bool:
+        return False
+
     def _run(self, input: Edge, initials: Sequence[Edge]) -> list[Edge]:
         """The last layer's outputs, and each kind of final state."""
         if as_edge(input).ndim not in (2, 3) or int(input.shape[-1]) != self.input_size:
@@ -67,7 +69,7 @@ class _Recurrent(Layer):
             x = ops.dropout(x, self.dropout, self.training) if layer else x
             own = [each[layer * directions : (layer + 1) * directions] for each in initials]
             weights = [getattr(self, name) for name in self._weight_shapes(layer)]
-            attrs = {"kind": self._kind, "directions": directions, "relu": self.nonlinearity == "relu"}
+            attrs = {"kind": self._kind, "directions": directions, "relu": self._is_relu()}
             x, *states = OPERATORS["Recurrent"](x, *[*own, None, None][:2], *weights, **attrs)
             finals.append(states)
         states = [ops.cat(each) for each in zip(*finals, strict=True)]
@@ -109,6 +111,9 @@ class RNN(_Recurrent):
     ) -> None:
         super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
         self.nonlinearity = choice(nonlinearity, "nonlinearity", ("tanh", "relu"), self.layer_type)
+
+    def _is_relu(self) -> bool:
+        return self.nonlinearity == "relu"
 
 
 class GRU(_Recurrent):

@@ -1,4 +1,4 @@
-"""Layers that enlarge an image."""
+"""Layers that resample an image."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from .. import ops
 from ..graph import Edge
 from ..ops.functional.arguments import Ints, choice, per_axis
-from ..ops.functional.pooling import max_unpool
 from ..ops.functional.resizing import MODES
 from .layer import Layer
 
@@ -38,33 +37,6 @@ class Upsample(Layer):
 
     def _example_shape(self) -> tuple[int, ...]:
         return (2, 16) + (16,) * (MODES[self.mode][0] or 2)
-
-
-class _MaxUnpool(Layer):
-    _spatial = 2
-
-    def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0) -> None:
-        super().__init__()
-        who, spatial = self.layer_type, self._spatial
-        self.kernel_size = per_axis(kernel_size, spatial, "kernel_size", who=who)
-        self.stride = self.kernel_size if stride is None else per_axis(stride, spatial, "stride", who=who)
-        self.padding = per_axis(padding, spatial, "padding", 0, who)
-
-    def forward(self, input: Edge, indices: Edge, output_size: Sequence[int] | None = None) -> Edge:
-        return max_unpool(self._spatial, input, indices, self.kernel_size, self.stride, self.padding, output_size)
-
-    def _describe(self) -> str:
-        return f"{self.kernel_size}, stride={self.stride}, padding={self.padding}"
-
-
-class MaxUnpool1d(_MaxUnpool):
-    """Puts values back where MaxPool1d found its maxima, among zeros."""
-
-    _spatial = 1
-
-
-class MaxUnpool2d(_MaxUnpool):
-    """Puts values back where MaxPool2d found its maxima, among zeros."""
 
 
 class AvgUnpool2d(Layer):

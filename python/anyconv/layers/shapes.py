@@ -45,14 +45,13 @@ class _Pad2d(Layer):
     """`padding` is one amount, or (left, right, top, bottom). A negative one cuts."""
 
     _mode = "constant"
-    value = 0.0
 
     def __init__(self, padding: Ints) -> None:
         super().__init__()
         self.padding = per_axis(padding, 4, "padding", -MAX_EXTENT, self.layer_type)
 
     def forward(self, input: Edge) -> Edge:
-        return ops.pad(input, self.padding, self._mode, self.value)
+        return ops.pad(input, self.padding, self._mode)
 
     def _describe(self) -> str:
         return str(self.padding)
@@ -68,6 +67,9 @@ class ConstantPad2d(_Pad2d):
     def __init__(self, padding: Ints, value: float) -> None:
         super().__init__(padding)
         self.value = value
+
+    def forward(self, input: Edge) -> Edge:
+        return ops.pad(input, self.padding, value=self.value)
 
 
 class ReflectionPad2d(_Pad2d):
