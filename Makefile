@@ -9,7 +9,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 FORMATTED = $(shell find csrc tests/native python -name '*.cpp' -o -name '*.h' -o -name '*.cl')
 
 .PHONY: demo test differential sanitize fuzz test-native test-asan test-tsan test-neon test-nehalem lint format wheel clean
-.PHONY: bench bench-overheads bench-train bench-scaling bench-layers bench-zoo bench-gpu
+.PHONY: bench bench-overheads bench-planning bench-train bench-scaling bench-layers bench-zoo bench-gpu
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-demo
@@ -58,6 +58,9 @@ bench: $(VENV)/.extra-bench
 
 bench-overheads: $(VENV)/.extra-bench
 	$(BIN)/python benchmarks/overheads.py $(ARGS)
+
+bench-planning: $(VENV)/.built
+	$(BIN)/python benchmarks/planning.py $(ARGS)
 
 bench-train: $(VENV)/.extra-bench
 	$(BIN)/python benchmarks/training.py $(ARGS)

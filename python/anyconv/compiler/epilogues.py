@@ -37,8 +37,10 @@ class Neighbours:
 
     def _leaves(self, edge: Edge) -> bool:
         """Whether it or a view of it is an output, which a plan hands over as soon as the edge's own node has run."""
-        views = (reader.output for reader in self.graph.next(edge) if reader.op in VIEWS)
-        return self.is_output(edge) or any(map(self._leaves, views))
+        views = [edge]
+        for view in views:
+            views += [reader.output for reader in self.graph.next(view) if reader.op in VIEWS]
+        return any(map(self.is_output, views))
 
     def epilogue(self, node: Node) -> Node | None:
         reader = self.reader(node)

@@ -16,6 +16,8 @@ from ..graph import Block, State, Value
 from .entry import Entry, steady_and_changing
 from .routine import Routine
 
+_LONGEST_RECIPE = 256  # steps
+
 
 @dataclass(eq=False)
 class _Derived:
@@ -38,12 +40,24 @@ def _has_state(step: Step) -> bool:
     return isinstance(step.kernel, PythonKernel) and step.kernel.has_state
 
 
+def _long_recipes(entries: Sequence[Entry]) -> set[Buffer]:
+    """Each recipe lists all its steps, so a long chain of weights with a reader at each link is computed in the run."""
+    lengths: dict[Buffer, int] = {}
+    for _, reads, writes in (entry.step for entry in entries):
+        length = min(1 + sum(lengths.get(view.buffer, 0) for view in reads), _LONGEST_RECIPE)
+        for view in writes:
+            lengths[view.buffer] = lengths.get(view.buffer, 0) + length
+    return {buffer for buffer, length in lengths.items() if length >= _LONGEST_RECIPE}
+
+
 class Residents:
     """The buffers that a plan finds filled: weights, constants, and what is derived from them."""
 
     def __init__(self, entries: Sequence[Entry], sources: Mapping[Buffer, State | Value], per_run: set[Buffer]) -> None:
         stateful = {view.buffer for entry in entries if _has_state(entry.step) for view in entry.step.writes}
         self._hoisted, self.remaining = steady_and_changing(entries, per_run | stateful)
+        if too_long := _long_recipes(self._hoisted):
+            self._hoisted, self.remaining = steady_and_changing(entries, per_run | stateful | too_long)
         self._sources = sources
         self.states = list(dict.fromkeys(source for source in sources.values() if isinstance(source, State)))
         self._state_index = {state: index for index, state in enumerate(self.states)}

@@ -18,13 +18,15 @@ from ..backends.view import CHANNELS_LAST, HALF
 from ..graph import FLOAT, HOST, Constant, DType, Edge, Graph, Node, Shape, Space, State, Value
 from ..graph.arrays import unbroadcast
 from ..ops.primitives import CONV, MAP
-from ..ops.primitives.views import ASSEMBLE, BROADCAST, PERMUTE, SLICE, VIEWS
+from ..ops.primitives.views import ASSEMBLE, BROADCAST, PERMUTE, SLICE, VIEWS, Region
 from .entry import Entry
 from .halving import feature_maps
 from .selection import Choice
 from .table import Row
 
 Order = tuple[int, ...] | None  # None is C order
+
+_DEEPEST_NEST = 128  # of concatenations that share a buffer; each piece that does not suit it has walked so far
 
 
 _constant_values: WeakKeyDictionary[Constant, Value] = WeakKeyDictionary()
@@ -71,6 +73,11 @@ class Scheduler:
         self._views: dict[Edge, dict[Space, View]] = {}  # first where it was made, then its copies elsewhere
         self._rearranged: dict[tuple[Edge, Space, Layout], View] = {}
         self._assemblies: dict[Edge, View] = {}
+        self._roots: dict[Edge, Edge] = {}  # what each view is a view of
+        for node in graph.nodes:
+            if node.op in VIEWS:
+                self._roots[node.output] = self.root(node.inputs[0])
+        self._regions: dict[Node, dict[Edge, Region]] = {}  # of each concatenation's pieces
         self._layer = ""
         self._choice: Choice | None = None
         self._reads: list[View] = []
@@ -88,6 +95,10 @@ class Scheduler:
         self.entries += entries
         self.sources |= sources
         self._views |= {edge: {view.buffer.space: view} for edge, view in views.items()}
+
+    def root(self, edge: Edge) -> Edge:
+        """The nearest edge at or behind `edge` that is no view."""
+        return self._roots.get(edge, edge)
 
     def view_of(self, edge: Edge) -> View:
         """The edge where it was computed."""
@@ -175,7 +186,7 @@ class Scheduler:
 
     # Finding an edge.
 
-    def _chain(self, edge: Edge, space: Space | None) -> tuple[Edge, list[Node]]:
+    def _chain(self, edge: Edge, space: Space) -> tuple[Edge, list[Node]]:
         """The nearest edge behind `edge` that is no view, or that `space` has already, and the views in between."""
         chain = []
         while space not in self._views.get(edge, ()) and (node := self._graph.prev(edge)) and node.op in VIEWS:
@@ -185,7 +196,7 @@ class Scheduler:
 
     def _home(self, edge: Edge) -> Space | None:
         """Where the edge's values are computed; None for weights and constants, which every space can have."""
-        root = self._chain(edge, None)[0]
+        root = self.root(edge)
         return None if isinstance(root, (State, Constant)) else next(iter(self._views[root]))
 
     def _locate(self, edge: Edge, space: Space) -> View:
@@ -259,18 +270,24 @@ class Scheduler:
         """Its part of the concatenation that it goes into, if that suits the writer; else a buffer of its own."""
         nest: list[tuple[Node, Edge]] = []
         inner = edge
-        while inner not in self._assemblies and (node := self._concatenation_of(inner)):
+        while inner not in self._assemblies and len(nest) < _DEEPEST_NEST and (node := self._concatenation_of(inner)):
             nest.append((node, inner))
             inner = node.output
         view = self._assemblies.get(inner) or View.new(space, inner.shape, self._stored_type(inner), order)
         planned = {}
         for node, piece in reversed(nest):
             planned[node.output] = view
-            view = view.sliced(node.attrs["regions"][node.inputs.index(piece)])
+            view = view.sliced(self._region(node, piece))
         if view.buffer.space is not space or not _suits(view, layout) or (view.dtype == HALF and not self._halves):
             return View.new(space, edge.shape, self._stored_type(edge), order)
         self._assemblies.update(planned)
         return view
+
+    def _region(self, node: Node, piece: Edge) -> Region:
+        """The first, if the piece is there twice."""
+        if node not in self._regions:
+            self._regions[node] = dict(zip(node.inputs[::-1], node.attrs["regions"][::-1], strict=True))
+        return self._regions[node][piece]
 
     def _concatenation_of(self, edge: Edge) -> Node | None:
         node = next(

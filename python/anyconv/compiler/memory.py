@@ -13,38 +13,44 @@ from ..graph import Space
 
 @dataclass(eq=False)
 class Arena:
-    """One block, and the gaps in it as (offset, size) in order."""
+    """One block, and the gaps in it: as (offset, size) in order, and as (size, offset) in order."""
 
     space: Space
     nbytes: int = 0
     gaps: list[tuple[int, int]] = field(default_factory=list)
+    by_size: list[tuple[int, int]] = field(default_factory=list)
 
     def take(self, size: int) -> int | None:
         """The offset of the smallest gap that fits; else of the end, if the block may grow."""
-        fitting = [(gap, offset) for offset, gap in self.gaps if gap >= size]
-        if fitting:
-            gap, offset = min(fitting)
-            index = self.gaps.index((offset, gap))
-            self.gaps[index : index + 1] = [(offset + size, gap - size)] if gap > size else []
+        if (smallest := bisect.bisect(self.by_size, (size, -1))) < len(self.by_size):
+            offset, gap = self._close(bisect.bisect(self.gaps, (self.by_size[smallest][1], 0)))
+            if gap > size:
+                self.release(offset + size, gap - size)
             return offset
         ends_free = bool(self.gaps) and sum(self.gaps[-1]) == self.nbytes
         offset = self.gaps[-1][0] if ends_free else self.nbytes
         if offset + size > self.space.largest_block:
             return None
         if ends_free:
-            self.gaps.pop()
+            self._close(-1)
         self.nbytes = offset + size
         return offset
 
     def release(self, offset: int, size: int) -> None:
         index = bisect.bisect(self.gaps, (offset, size))
         if index < len(self.gaps) and self.gaps[index][0] == offset + size:
-            size += self.gaps.pop(index)[1]
+            size += self._close(index)[1]
         if index > 0 and sum(self.gaps[index - 1]) == offset:
             index -= 1
-            offset, before = self.gaps.pop(index)
+            offset, before = self._close(index)
             size += before
         self.gaps.insert(index, (offset, size))
+        bisect.insort(self.by_size, (size, offset))
+
+    def _close(self, index: int) -> tuple[int, int]:
+        offset, size = self.gaps.pop(index)
+        del self.by_size[bisect.bisect_left(self.by_size, (size, offset))]
+        return offset, size
 
 
 class Packing:

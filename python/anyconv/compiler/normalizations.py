@@ -111,9 +111,9 @@ def group_norm(node: Node, scope: Scope) -> list[Node] | None:
     norm, shape = scope.absorbable(node.inputs[0], NORMALIZE), node.output.shape
     if norm is None or node.inputs[0] is not norm.output or any(map(scope.graph.next, norm.outputs[1:])):
         return None
-    x = grouped = norm.inputs[0]
-    while x.shape != shape and (view := scope.writer(x, RESHAPE)):
-        x = view.inputs[0]
+    grouped = norm.inputs[0]
+    sources = [grouped, *(view.inputs[0] for view in scope.views(grouped, RESHAPE))]
+    x = next((source for source in sources if source.shape == shape), grouped)
     kept = [axis for axis, size in enumerate(grouped.shape) if axis and size > 1 and axis not in norm.attrs["axes"]]
     if x.shape != shape or len(shape) < 3 or grouped.shape[0] != shape[0] or 0 in norm.attrs["axes"] or len(kept) > 1:
         return None

@@ -26,13 +26,13 @@ class _Line(NamedTuple):
         return self.x is x and is_close(self.slope, slope) and is_close(self.offset, offset)
 
 
-def _line(edge: Edge, x: Edge | None, scope: Scope) -> _Line:
+def _line(edge: Edge, x: Edge | None, scope: Scope, depth: int = 8) -> _Line:
     """`edge` as arithmetic with numbers on an earlier edge, which is no earlier than `x`."""
-    node = None if edge is x else scope.absorbable(edge, ADD, MUL, DIV)
+    node = None if edge is x or not depth else scope.absorbable(edge, ADD, MUL, DIV)
     for inner, other in operands(node):
         value = single_value(other)
         if node is not None and value and inner.shape == edge.shape:
-            source, slope, offset = _line(inner, x, scope)
+            source, slope, offset = _line(inner, x, scope, depth - 1)
             factor = 1 if node.op is ADD else value if node.op is MUL else 1 / value
             return _Line(source, slope * factor, offset * factor + (value if node.op is ADD else 0))
     return _Line(edge)

@@ -9,7 +9,6 @@ from functools import partial
 from ..backends import Buffer, Engine
 from ..errors import UnsupportedError
 from ..graph import HOST, Edge, Graph, Node, Space, Spec, State
-from ..ops.primitives.views import VIEWS
 from . import memory, prelude
 from .epilogues import expose_epilogues
 from .fusion import fuse
@@ -121,10 +120,7 @@ def _plan_steps(computation: Computation, placement: Placement) -> Plan:
     due: dict[Node | None, list[int]] = {}
     for index, edge in enumerate(computation.outputs):
         if 0 not in edge.shape:
-            node = graph.prev(edge)
-            while node is not None and node.op in VIEWS:
-                node = graph.prev(node.inputs[0])
-            due.setdefault(node, []).append(index)
+            due.setdefault(graph.prev(scheduler.root(edge)), []).append(index)
     for node in (None, *graph.nodes):
         if node is not None:
             scheduler.emit(node, choices)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from ..graph import Constant, Edge, Graph, Node, Primitive
 from ..ops.primitives.scalar import ADD, MUL, single_value
 
+_MOST_VIEWS = 16
+
 
 class Scope:
     """Readers are those of the original graph, and writers those of the new one."""
@@ -28,6 +30,14 @@ class Scope:
         """The node that computes `edge`, if it is one of `ops` and the edge's values are not asked for."""
         writer = self._writers.get(edge)
         return writer if writer and writer.op in ops and not self.graph.is_output(edge) else None
+
+    def views(self, edge: Edge, *ops: Primitive) -> list[Node]:
+        """The nodes of these kinds that lead straight to `edge`, from the last. No pattern has more than a few."""
+        found: list[Node] = []
+        while len(found) < _MOST_VIEWS and (view := self.writer(edge, *ops)):
+            found.append(view)
+            edge = view.inputs[0]
+        return found
 
     def absorbable(self, edge: Edge, *ops: Primitive) -> Node | None:
         """As `writer`, for an edge with one reader only."""

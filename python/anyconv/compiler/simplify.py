@@ -107,11 +107,8 @@ def _extend_concatenation(node: Node, scope: Scope) -> list[Node] | None:
 
 def _skip_exact_cast(node: Node, scope: Scope) -> list[Node] | None:
     """Whole numbers that were an integer type only in passing, as between QuantizeLinear and DequantizeLinear."""
-    edge, views = node.inputs[0], []
-    while view := scope.writer(edge, RESHAPE, PERMUTE, SLICE):
-        views.append(view)
-        edge = view.inputs[0]
-    earlier = scope.writer(edge, CAST)
+    views = scope.views(node.inputs[0], RESHAPE, PERMUTE, SLICE)
+    earlier = scope.writer([node, *views][-1].inputs[0], CAST)
     if earlier is None or not earlier.attrs.get("exact") or node.output.dtype != FLOAT:
         return None
 

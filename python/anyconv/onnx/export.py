@@ -28,8 +28,9 @@ def export(model: Layer, path: PathLike, input_shapes: Any, output_names: Sequen
         inputs = _inputs(model, input_shapes)
         network = replace(probes.record(model, inputs), least_opset=_least_opset(model))
         typed = {port.name for port in model._input_ports() if port.dtype is not None}
+        ids = _holding_ids(network)
         inputs = tuple(
-            replace(port, dtype=INT) if port.name not in typed and _holds_ids(network, traced.name) else port
+            replace(port, dtype=INT) if port.name not in typed and traced.name in ids else port
             for port, traced in zip(inputs, network.inputs, strict=True)
         )
     if isinstance(model, OnnxModel):
@@ -48,11 +49,15 @@ def _least_opset(model: Layer) -> int:
     return max((layer._network.least_opset for _, layer in model._walk() if isinstance(layer, OnnxModel)), default=0)
 
 
-def _holds_ids(network: Network, name: str) -> bool:
-    """Whether the values of an input, which is traced as float32, are only made integers and looked up."""
-    readers = [call for call in network.calls if name in call.inputs and call.op != "Shape"]
+def _holding_ids(network: Network) -> set[str]:
+    """The tensors whose values are only made integers and looked up. Such an input was traced as float32."""
     ids = {call.inputs[1] for call in network.calls if call.op == "Gather"}
-    return bool(readers) and all(call.op == "Cast" and call.outputs[0] in ids for call in readers)
+    looked_up: set[str] = set()
+    computed_with: set[str] = set()
+    for call in network.calls:
+        if call.op != "Shape":
+            (looked_up if call.op == "Cast" and call.outputs[0] in ids else computed_with).update(call.inputs)
+    return looked_up - computed_with
 
 
 def _inputs(model: Layer, shapes: Any) -> tuple[Port, ...]:

@@ -78,8 +78,9 @@ def _with_own_statistics(network: Network) -> Network:
     """Some exporters store equal tensors once. Statistics that are shared in this way get copies, to be updated."""
     users: dict[str, set[tuple[object, ...]]] = defaultdict(set)
     for call in network.calls:
+        weights = call.inputs[1:] if call.op in _STATISTICS else ()
         for position, name in enumerate(call.inputs):
-            users[name].add((call.op, call.inputs[1:], position))
+            users[name].add((call.op, weights, position))
     names, stored, calls = network.names(), dict(network.stored), []
     for call in network.calls:
         inputs = list(call.inputs)
@@ -113,8 +114,8 @@ def _written_out(network: Network, views: dict[str, _View]) -> set[str]:
 
     def is_scaled(call: Call) -> bool:
         """By a normalisation's scale, or in TensorFlow's spelling by its product with the inverse deviation."""
-        nearby = [call, *(producers[name] for name in call.inputs if name in producers)]
-        return call.op == "Mul" and any(each.op == "Mul" and not scales.isdisjoint(each.inputs) for each in nearby)
+        nearby = [call, *(producers[name] for name in call.inputs if name in producers)] if call.op == "Mul" else []
+        return any(each.op == "Mul" and not scales.isdisjoint(each.inputs) for each in nearby)
 
     for call in network.calls:
         if call.op not in ("Add", "Mul", "Sub"):

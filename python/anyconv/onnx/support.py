@@ -30,8 +30,9 @@ def require_supported(network: Network) -> Network:
     used = network.used()
     missing: dict[str, list[str]] = defaultdict(list)
     undecided = on_data(network)
+    doubles = {port.name for port in network.inputs if port.dtype == np.float64}
     for call in network.calls:
-        feature = "If on data" if call.name in undecided else _missing_feature(call, network, used)
+        feature = "If on data" if call.name in undecided else _missing_feature(call, network, used, doubles)
         if feature is not None:
             missing[feature].append(call.name)
     if missing:
@@ -53,7 +54,7 @@ def _with_used_outputs(call: Call, used: set[str]) -> Call:
     return replace(call, outputs=(*call.outputs, "", "")[:count], attrs=attrs)
 
 
-def _missing_feature(call: Call, network: Network, used: set[str]) -> str | None:
+def _missing_feature(call: Call, network: Network, used: set[str], doubles: set[str]) -> str | None:
     if call.op not in OPERATORS or call.op in NOT_STANDARD:
         return call.op
     arguments = _arguments(call.op)
@@ -63,7 +64,7 @@ def _missing_feature(call: Call, network: Network, used: set[str]) -> str | None
                 return f"{call.op} with {name}={value}"
     if (count := _output_count(call, used)) > _MOST_OUTPUTS.get(call.op, count):
         return f"{call.op} with {count} outputs"
-    if call.op == "Log1p" and any(port.dtype == np.float64 and port.name in call.inputs for port in network.inputs):
+    if call.op == "Log1p" and call.inputs[0] in doubles:
         return "Log1p of a float64 input"  # in float32, values near -1 would become -1, and the result infinite
     if call.op == "Dropout" and len(call.inputs) > 2 and _drops(*map(network.stored.get, call.inputs[1:])):
         return "Dropout with training_mode=1"

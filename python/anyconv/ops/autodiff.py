@@ -12,6 +12,8 @@ from ..errors import UnsupportedError
 from ..graph import FLOAT, Constant, Edge, Graph, Node, current_tape
 from .primitives.views import ASSEMBLE, SLICE, Region
 
+_MOST_COMPARED = 64  # slices that interleave and are still joined in one step
+
 
 def backpropagate(graph: Graph, seeds: Mapping[Edge, Edge], wrt: Collection[Edge]) -> dict[Edge, Edge]:
     """Records the gradients for `wrt`, given those of some outputs. An edge that the outputs ignore gets no entry.
@@ -55,6 +57,7 @@ class _Gradients:
     def __init__(self, seeds: dict[Edge, Edge]) -> None:
         self._sums = seeds
         self._slices: dict[Edge, dict[Node, Edge]] = {}
+        self._hulls: dict[Edge, Region] = {}  # around all of an edge's slices
 
     def add(self, edge: Edge, grad: Edge) -> None:
         self._sums[edge] = self._sums[edge] + grad if edge in self._sums else grad
@@ -62,8 +65,13 @@ class _Gradients:
     def add_slice(self, node: Node, grad: Edge | None) -> None:
         (edge,), region = node.inputs, node.attrs["region"]
         assert grad is not None
-        if not all(_are_apart(region, other.attrs["region"]) for other in self._slices.get(edge, ())):
+        earlier, hull = self._slices.get(edge, {}), self._hulls.get(edge, region)
+        is_apart = not earlier or _are_apart(region, hull)
+        if not is_apart and len(earlier) <= _MOST_COMPARED:
+            is_apart = all(_are_apart(region, other.attrs["region"]) for other in earlier)
+        if not is_apart:
             self._join(edge)
+        self._hulls[edge] = _hull(region, hull if is_apart else region)
         self._slices.setdefault(edge, {})[node] = grad
 
     def total(self, edge: Edge) -> Edge | None:
@@ -73,10 +81,16 @@ class _Gradients:
 
     def _join(self, edge: Edge) -> None:
         pieces = self._slices.pop(edge)
+        del self._hulls[edge]
         covers = sum(math.prod(grad.shape) for grad in pieces.values()) == math.prod(edge.shape)
         regions = tuple(node.attrs["region"] for node in pieces)
         with _backward_of(next(iter(pieces))):
             self.add(edge, ASSEMBLE(*pieces.values(), shape=edge.shape, regions=regions, fill=None if covers else 0.0))
+
+
+def _hull(first: Region, second: Region) -> Region:
+    ends = ((a[0], a[-1], b[0], b[-1]) for a, b in zip(first, second, strict=True))
+    return tuple(range(min(each), max(each) + 1) for each in ends)
 
 
 def _are_apart(first: Region, second: Region) -> bool:
