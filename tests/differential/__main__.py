@@ -19,7 +19,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 from differential.cases import KINDS
 
 SIDES = ("host",)  # modules of this folder
-FULL = {"kernels": 20_000, "graphs": 2_000}
+FULL = {"kernels": 20_000, "graphs": 2_000, "gradients": 1_000}
 
 
 def run(side, kind, seeds):
@@ -47,7 +47,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", choices=SIDES, default=SIDES[0])
     for kind, count in FULL.items():
-        parser.add_argument(f"--{kind}", type=int, metavar="CASES", help=f"with neither option, {count:,}")
+        parser.add_argument(f"--{kind}", type=int, metavar="CASES", help=f"with no such option, {count:,}")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
@@ -60,9 +60,10 @@ def main():
             results = (pool.map if options.processes > 1 else map)(partial(run, options.side, kind), shares)
             tallies, failed = zip(*results, strict=True)
             tally = sum(tallies, Counter())
-            is_complete = report(tally, required[kind]) or count < FULL[kind]
+            notes = "".join(f"{tally.pop(key):,} {key}, " for key in list(tally) if isinstance(key, str))
+            is_complete = report(tally, required.get(kind, ())) or count < FULL[kind]
             print(
-                f"{kind}: {count:,} cases, {tally.total():,} kernels, {sum(failed)} mismatches, "
+                f"{kind}: {count:,} cases, {tally.total():,} kernels, {notes}{sum(failed)} mismatches, "
                 f"{time.monotonic() - start:.0f} s{'' if is_complete else '; an algorithm was LEFT OUT'}\n",
                 flush=True,
             )

@@ -1,9 +1,12 @@
-"""One case of either kind, from its seed. Each counts what it ran in `tally`, and raises if a value is wrong.
+"""One case of each kind, from its seed. Each raises if a value is wrong.
+
+It counts its kernels in `tally` by (algorithm, engine), and anything else by a phrase.
 
 A side is a module like host.py, with `REQUIRED`, `engines`, `claims` and `compute`.
 """
 
 import copy
+import math
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,9 +17,12 @@ import numpy as np
 import anyconv as ac
 from anyconv.backends import BackendType, Implementation, Refusal, Target
 from anyconv.compiler import checking
+from anyconv.training.runner import several
+from differential import torch_graphs
 from differential.problems import random_problems
 from onnx_oracle import runtime
 from random_graphs import assert_agree, random_graph
+from torch_oracle import assert_close, normal
 
 
 @contextmanager
@@ -71,16 +77,54 @@ class _DeviceOf(ac.Device):
         self._target = Target(lambda settings: engine, frozenset(map(BackendType, backends)))
 
 
-def check_graph(side, seed, tally):
-    """One graph on one engine. Two times in three its claims are drawn by lot, and every other time it is checked."""
+@contextmanager
+def _session(side, seed, tally, model):
+    """On one engine. Two times in three its claims are drawn by lot, and every other time its arenas are checked."""
     rng = np.random.default_rng(seed)
     name, engine = list((engines := side.engines(rng)).items())[rng.integers(len(engines))]
     watch = partial(_Watched, count=lambda row: tally.update([(row, name)]), rng=rng if seed % 3 else None)
     engine = copy.copy(engine)
     engine.implementations = {op: list(map(watch, entries)) for op, entries in engine.implementations.items()}
-    model, inputs = random_graph(seed)
     with _during(engine.identity), mock.patch.object(checking, "enabled", seed % 2 == 0):
-        assert_agree(ac.Session(model, _DeviceOf(engine)).run(*inputs), runtime(model)(*inputs))
+        yield ac.Session(model, _DeviceOf(engine))
 
 
-KINDS = {"kernels": check_kernels, "graphs": check_graph}
+def check_graph(side, seed, tally):
+    """One graph's outputs, against ONNX Runtime."""
+    model, inputs = random_graph(seed)
+    with _session(side, seed, tally, model) as session:
+        assert_agree(session.run(*inputs), runtime(model)(*inputs))
+
+
+def check_gradients(side, seed, tally):
+    """One graph's gradients, against PyTorch. BatchNorm trains if it has pixels enough.
+
+    Where a value lies within rounding of a kink or a tie, either side's gradient is right. So the oracle runs twice,
+    with opposite noise, and a gradient on which the two disagree is left out.
+    """
+    model, inputs = random_graph(seed, steps=8)
+    graph, shapes, layer = model.graph, torch_graphs.shapes_in(model), ac.load(model)
+    normalised = [shapes[node.output[0]] for node in graph.node if node.op_type == "BatchNormalization"]
+    training = all(math.prod(shape) >= 8 * shape[1] for shape in normalised)
+    weights = [normal(*shapes[port.name], seed=seed) for port in graph.output]
+    wrt = [*(port.name for port in graph.input), *layer._parameters()]
+
+    def loss(outputs, _):
+        return sum((y * weight).sum() for y, weight in zip(several(outputs), weights, strict=True))
+
+    with _session(side, seed, tally, layer) as session:
+        found = session.gradients(tuple(inputs), loss=loss, wrt=wrt, training=training)[1]
+        above, below = (torch_graphs.gradients(model, inputs, weights, wrt, training, sign * 1e-5) for sign in (1, -1))
+        largest = max(1, *map(np.linalg.norm, above.values()))
+        for name in wrt:
+            expected = (above[name] + below[name]) / 2
+            is_residue = np.linalg.norm(expected) < 1e-6 * largest  # as for a bias before a BatchNorm
+            floor = largest if is_residue else largest / 100
+            if np.linalg.norm(above[name] - expected) <= 2.5e-4 * max(np.linalg.norm(expected), floor):
+                assert_close(found[name], expected, 5e-4, f"the gradient for {name}", floor)
+                tally["gradients compared"] += 1
+            else:
+                tally["gradients on a kink"] += 1
+
+
+KINDS = {"kernels": check_kernels, "graphs": check_graph, "gradients": check_gradients}
