@@ -20,10 +20,10 @@ Array = NDArray[np.float32]
 Run = Callable[[Array], Array]
 
 
-def load_anyconv(path: Path, threads: int) -> Run:
+def load_anyconv(path: Path, threads: int, backend: str | None = None) -> Run:
     import anyconv as ac
 
-    session = ac.Session(path, threads=threads)
+    session = ac.Session(path, threads=threads, backend=backend)
     return lambda x: np.asarray(session.run(x))
 
 
@@ -87,4 +87,4 @@ PEERS: dict[str, Callable[[Path, int], Run]] = {
     "ncnn": load_ncnn,
 }
 SAMPLE_BY_SAMPLE = {"ncnn"}  # these take a file for a batch of 1, whatever the batch
-ENGINES = {"anyconv": load_anyconv, **PEERS}
+ENGINES: dict[str, Callable[[Path, int], Run]] = {"anyconv": load_anyconv, **PEERS}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 import tempfile
 from functools import partial
@@ -10,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from engines import ENGINES, Run
+from command_line import exit_status, host, usual_parser
+from engines import load_anyconv, load_onnxruntime
 from inference import TOLERANCE, measure
 
 # Kernel side, input channels, output channels, image side. The padding keeps the image's size.
@@ -30,48 +30,32 @@ LAYERS = [
 ]
 
 
-def load_on_backend(backend: str, path: Path, threads: int) -> Run:
-    import anyconv as ac
-
-    session = ac.Session(path, threads=threads, backend=backend)
-    return lambda x: np.asarray(session.run(x))
-
-
-# At import, so that the engines' processes have them too.
-ENGINES.update(direct=partial(load_on_backend, "avx"), fft=partial(load_on_backend, "nnpack"))
-
-
 def main() -> int:
     import anyconv as ac
-    from anyconv.backends.cpu import host_engine
-    from anyconv.backends.cpu.machine import choose_threads
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=choose_threads(None))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser = usual_parser(__doc__, rounds=3)
     options = parser.parse_args()
 
-    print(f"{host_engine(threads=options.threads).identity}; float32, batch 1; median milliseconds\n")
+    print(f"{host(options.threads)}; float32, batch 1; median milliseconds\n")
     print(f"{'layer':<26}{'direct':>8}{'fft':>8}{'speed-up':>10}{'onnxruntime':>13}{'difference':>12}  chosen")
     ac.seed(0)
-    agree = True
+    differences = []
     for kernel, inputs, outputs, side in LAYERS:
         layer = ac.layers.Conv2d(inputs, outputs, kernel, padding=kernel // 2)
         x = np.random.default_rng(1).standard_normal((1, inputs, side, side), np.float32)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "layer.onnx")
             ac.save(layer, path, input_shapes=[x.shape])
-            results = measure(dict.fromkeys(["direct", "fft", "onnxruntime"], path), x, options.threads, options.rounds)
+            loads = {backend: partial(load_anyconv, path, options.threads, backend) for backend in ("avx", "nnpack")}
+            results = measure(loads | {"peer": partial(load_onnxruntime, path, options.threads)}, x, options.rounds)
         (direct, direct_output), (fft, fft_output), (peer, expected) = results.values()
         difference = float(np.abs(np.stack([direct_output, fft_output]) - expected).max() / np.abs(expected).max())
-        agree &= difference <= TOLERANCE
+        differences.append(difference)
         (chosen,) = (row.algorithm for row in ac.Session(layer, threads=options.threads).explain(x) if row.op == "conv")
         name = f"{kernel}x{kernel} {inputs}>{outputs} at {side}x{side}"
         times = f"{direct * 1e3:>8.2f}{fft * 1e3:>8.2f}{direct / fft:>9.2f}x{peer * 1e3:>13.2f}"
         print(f"{name:<26}{times}{difference:>12.1e}  {chosen}", flush=True)
-    if not agree:
-        print(f"\nOutputs differ by more than {TOLERANCE} of the largest.", file=sys.stderr)
-    return 0 if agree else 1
+    return exit_status(differences, TOLERANCE)
 
 
 if __name__ == "__main__":

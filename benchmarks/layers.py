@@ -6,7 +6,6 @@ convolutions of few channels, so that each engine has the image in the layout th
 
 from __future__ import annotations
 
-import argparse
 import sys
 import tempfile
 from collections.abc import Callable
@@ -16,6 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from command_line import exit_status, host, usual_parser
+from engines import onnxruntime_session
 from turns import Work, take_turns
 
 TOLERANCE = 1e-4  # in relative L2
@@ -87,11 +88,7 @@ def _anyconv_run(name: str, folder: Path, threads: int) -> Work:
 
 
 def _runtime_run(name: str, folder: Path, threads: int) -> Work:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options)
+    session = onnxruntime_session(folder / "model.onnx", threads)
     return partial(session.run, None, {session.get_inputs()[0].name: _images(name, 1)})
 
 
@@ -136,20 +133,16 @@ def _torch_step(name: str, folder: Path, threads: int) -> Work:
 def main() -> int:
     # Imported here, because the contenders' processes import this file too.
     import anyconv as ac
-    from anyconv.backends.cpu import host_engine
-    from anyconv.backends.cpu.machine import choose_threads
 
     uses = {"inference": (_anyconv_run, _runtime_run), "training": (_anyconv_step, _torch_step)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = usual_parser(__doc__, rounds=5)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--uses", nargs="+", choices=uses, default=list(uses))
-    parser.add_argument("--threads", type=int, default=choose_threads(None))
-    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
-    print(f"{host_engine(threads=options.threads).identity}; float32; median milliseconds")
+    print(f"{host(options.threads)}; float32; median milliseconds")
     print(f"{'case':<12}{'use':<11}{'anyconv':>9}{'peer':>9}{'speed-up':>10}{'difference':>12}")
-    agree = True
+    differences = []
     for name in options.cases:
         with tempfile.TemporaryDirectory() as folder:
             model, case = _model(name), (name, Path(folder), options.threads)
@@ -161,12 +154,10 @@ def main() -> int:
                 difference = float(
                     np.linalg.norm(np.subtract(ours.result, theirs.result)) / np.linalg.norm(ours.result)
                 )
-                agree &= difference <= TOLERANCE
+                differences.append(difference)
                 times = f"{ours.seconds * 1e3:>9.2f}{theirs.seconds * 1e3:>9.2f}{theirs.seconds / ours.seconds:>9.2f}x"
                 print(f"{name:<12}{use:<11}{times}{difference:>12.1e}", flush=True)
-    if not agree:
-        print(f"\nResults differ by more than {TOLERANCE}.", file=sys.stderr)
-    return 0 if agree else 1
+    return exit_status(differences, TOLERANCE)
 
 
 if __name__ == "__main__":

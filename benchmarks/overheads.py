@@ -1,11 +1,10 @@
-"""Times all but the kernels: importing, loading, planning and calling; and how time and memory grow with the image.
+"""Times all but the kernels: importing, loading, planning and calling; and what a large image or denormals cost.
 
 Each measurement runs in a new process. Where there is a peer, it is ONNX Runtime, and the two take turns.
 """
 
 from __future__ import annotations
 
-import argparse
 import importlib
 import statistics
 import subprocess
@@ -13,11 +12,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from command_line import host, usual_parser
 from engines import ENGINES, Array
 from turns import new_process, peak_megabytes
 
@@ -71,6 +72,20 @@ def _at_size(side: int, path: Path, threads: int) -> tuple[float, float]:
     return 1e3 * statistics.median(_seconds(session.run, x) for _ in range(3)), sum(size for _, size in arenas) / 1e6
 
 
+def _scaled(scale: float, threads: int) -> tuple[float, float]:
+    """The time of a block of layers with its weights scaled, and with its input scaled."""
+    import anyconv as ac
+
+    def milliseconds(of_weights: float, of_input: float) -> float:
+        conv = partial(ac.layers.Conv2d, bias=False)
+        model = ac.Sequential(conv(3, 64, 3), ac.layers.SiLU(), conv(64, 64, 3), conv(64, 64, 3, groups=64))
+        model.load_state_dict({name: array * of_weights for name, array in model.state_dict().items()})
+        session, x = ac.Session(model, threads=threads), _image(112) * np.float32(of_input)
+        return 1e3 * statistics.median(_seconds(session.run, x) for _ in range(40))
+
+    return milliseconds(scale, 1), milliseconds(1, scale)
+
+
 def _import(statement: str) -> tuple[float]:
     code = f"import numpy, time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
     with tempfile.TemporaryDirectory() as bytecode:  # the first run compiles it, as an installer does
@@ -92,16 +107,13 @@ def report(labels: Sequence[str], work: Callable[..., Any], cases: Sequence[Sequ
 
 
 def main() -> None:
-    from anyconv.backends.cpu import host_engine
-    from anyconv.backends.cpu.machine import choose_threads
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds, threads = parser.parse_args().rounds, choose_threads(None)
+    options = usual_parser(__doc__, rounds=5).parse_args()
+    rounds, threads = options.rounds, options.threads
     with tempfile.TemporaryDirectory() as folder:
         large, tiny = Path(folder, "resnet50.onnx"), Path(folder, "tiny.onnx")
         _in_new_process(_write_models, large, tiny)
-        print(f"{host_engine().identity}; medians\n\n{'':<48}{'anyconv':>13}{'onnxruntime':>13}{'ratio':>10}")
+        print(f"{host(threads)}; medians\n\n{'':<48}{'anyconv':>13}{'onnxruntime':>13}{'ratio':>10}")
         labels = ["ResNet-50: load and first run, ms", "ResNet-50: peak memory of the process, MB"]
         report(labels, _start, [(engine, large, threads) for engine in BOTH], rounds)
         report(["one 8x8 convolution: a run, µs"], _call, [(engine, tiny, threads) for engine in BOTH], rounds)
@@ -110,6 +122,8 @@ def main() -> None:
         report(["the same, with all of its parts, ms"], _import, [("from anyconv import *",)], rounds)
         print(f"\n{'ResNet-50 at ten times the pixels':<48}{'708x708':>13}{'224x224':>13}{'ratio':>10}")
         report(["a run, ms", "working memory, MB"], _at_size, [(side, large, threads) for side in (708, 224)], rounds)
+        print(f"\n{'Three convolutions, ms':<48}{'denormal':>13}{'ordinary':>13}{'ratio':>10}")
+        report(["weights", "input"], _scaled, [(scale, threads) for scale in (1e-40, 1)], rounds)
 
 
 if __name__ == "__main__":

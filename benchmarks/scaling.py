@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from command_line import exit_status, host
 from training import torch_model
 
 TOLERANCE = 1e-3  # of the mean loss
@@ -96,7 +97,6 @@ def main() -> int:
         return 0
 
     import anyconv as ac
-    from anyconv.backends.cpu import host_engine
 
     counts = (1, options.ranks)
     jobs = [*product(["anyconv"], counts), ("apart", options.ranks), *product(["PyTorch"], counts)]
@@ -111,16 +111,13 @@ def main() -> int:
             command = ["mpiexec", "-n", ranks, *script]
             losses[engine, ranks], steps = json.loads(subprocess.check_output(list(map(str, command))).splitlines()[-1])
             seconds[engine, ranks] += steps
-    print(f"{host_engine(threads=1).identity} for each rank\n")
+    print(f"{host(1)} for each rank\n")
     print("engine   ranks  ms a step  images a second  speed-up  mean loss")
     rates = {job: job[1] * options.images / statistics.median(steps) for job, steps in seconds.items()}
     for (engine, ranks), rate in rates.items():
         step, gain = 1e3 * ranks * options.images / rate, rate / rates.get((engine, 1), rates["anyconv", 1])
         print(f"{engine:<9}{ranks:>5}{step:>11.0f}{rate:>17.1f}{gain:>9.2f}x{losses[engine, ranks]:>11.5f}")
-    if any(abs(losses["anyconv", ranks] / losses["PyTorch", ranks] - 1) > TOLERANCE for ranks in counts):
-        print(f"\nLosses differ by more than {TOLERANCE}.", file=sys.stderr)
-        return 1
-    return 0
+    return exit_status([abs(losses["anyconv", ranks] / losses["PyTorch", ranks] - 1) for ranks in counts], TOLERANCE)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ Both start from the same weights, with dropout off, so that their first losses c
 
 from __future__ import annotations
 
-import argparse
 import runpy
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from command_line import exit_status, host, usual_parser
 from turns import Work, take_turns
 
 TWINS = Path(__file__).parents[1] / "tests" / "models" / "twins.py"  # ac.models, written in torch.nn
@@ -103,20 +103,16 @@ def _torch_step(name: str, weights: Path, threads: int, compiled: bool) -> Work:
 def main() -> int:
     # Imported here, because the contenders' processes import this file too.
     import anyconv as ac
-    from anyconv.backends.cpu import host_engine
-    from anyconv.backends.cpu.machine import choose_threads
 
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = usual_parser(__doc__, rounds=5)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
-    parser.add_argument("--threads", type=int, default=choose_threads(None))
-    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile", action="store_true", help="give PyTorch torch.compile, which takes minutes")
     options = parser.parse_args()
 
-    print(f"{host_engine(threads=options.threads).identity}; float32; torch {version('torch')}")
+    print(f"{host(options.threads)}; float32; torch {version('torch')}")
     print("\nMedian milliseconds for a step, the peak megabytes of each process, and the difference in the first loss")
     print(f"{'network':<14}{'anyconv':>9}{'PyTorch':>9}{'speed-up':>10}{'anyconv':>10}{'PyTorch':>9}{'difference':>12}")
-    agree = True
+    differences = []
     for name in options.networks:
         with tempfile.TemporaryDirectory() as folder:
             weights = Path(folder, "weights.safetensors")
@@ -128,12 +124,10 @@ def main() -> int:
             }
             ours, theirs = take_turns(contenders, options.rounds).values()
         difference = abs(ours.result / theirs.result - 1)
-        agree &= difference <= TOLERANCE
+        differences.append(difference)
         times = f"{ours.seconds * 1e3:>9.1f}{theirs.seconds * 1e3:>9.1f}{theirs.seconds / ours.seconds:>9.2f}x"
         print(f"{name:<14}{times}{ours.megabytes:>10.0f}{theirs.megabytes:>9.0f}{difference:>12.1e}", flush=True)
-    if not agree:
-        print(f"\nLosses differ by more than {TOLERANCE}.", file=sys.stderr)
-    return 0 if agree else 1
+    return exit_status(differences, TOLERANCE)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from command_line import host, usual_parser
 from engines import onnxruntime_session
 from turns import Work, take_turns
 
@@ -78,16 +78,12 @@ def compare(found: Any, expected: Sequence[NDArray[Any]]) -> tuple[float, bool]:
 def main() -> int:
     # Imported here, because the engines' processes import this file too.
     import anyconv as ac
-    from anyconv.backends.cpu import host_engine
-    from anyconv.backends.cpu.machine import choose_threads
 
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = usual_parser(__doc__, rounds=5)
     parser.add_argument("paths", nargs="+", type=Path, help="ONNX files, or folders of them")
-    parser.add_argument("--threads", type=int, default=choose_threads(None))
-    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
-    print(f"{host_engine(threads=options.threads).identity}; onnxruntime {version('onnxruntime')}")
+    print(f"{host(options.threads)}; onnxruntime {version('onnxruntime')}")
     print("\nMedian milliseconds, anyconv's speed-up, and the largest difference relative to the largest output")
     print(f"{'file':<32}{'anyconv':>9}{'onnxruntime':>13}{'':>7}{'difference':>12}")
     ratios, failed = {}, []

@@ -16,7 +16,8 @@ HEAD = """# API reference
 All that is public. Every other module, and every name that starts with an underscore, is internal. `ac.layers`,
 `ac.ops` and `ac.init` mean what `torch.nn`, `torch.nn.functional` and `torch.nn.init` do, and an Edge's
 members what a tensor's do; an entry with no text has nothing to add to that. Layers, losses and optimizers keep their
-settings as attributes: [public_interface.txt](../tests/public_interface.txt) lists those too. The package has type hints.
+settings as attributes: [public_interface.txt](../tests/public_interface.txt) lists those too.
+The package has type hints.
 """
 WITH_MEMBERS = (ac.Session, ac.Layer, ac.Edge, ac.Parameter, ac.Device, ac.OpenCLDevice)
 ATTRIBUTES = {  # which have no docstring
