@@ -343,8 +343,8 @@ def random_graph(seed, steps=12):
     return model, [builder.rng.standard_normal(shape).astype(np.float32) for _ in inputs]
 
 
-def assert_agree(found, expected, message=""):
+def assert_agree(found, expected, message="", tolerance=1e-4):
     pairs = zip(found, expected, strict=True) if isinstance(expected, tuple) else [(found, expected)]
     for ours, theirs in pairs:
-        bound = 1e-4 * max(1, np.abs(theirs).max())
+        bound = tolerance * max(1, np.abs(theirs).max())
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=bound, strict=True, err_msg=message)

@@ -5,6 +5,7 @@ It exits with 1 after a mismatch, or if a run of the full size left out an algor
 
 import argparse
 import importlib
+import math
 import multiprocessing
 import os
 import sys
@@ -18,19 +19,20 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from differential.cases import KINDS
 
-SIDES = ("host",)  # modules of this folder
-FULL = {"kernels": 20_000, "graphs": 2_000, "gradients": 1_000}
+SIDES = ("host", "opencl")  # modules of this folder
 
 
-def run(side, kind, seeds):
+def run(side, kind, deadline, seeds):
+    """What ran, and how many cases failed of how many."""
     module, tally, failed = importlib.import_module(f"differential.{side}"), Counter(), 0
+    seeds = seeds if time.time() < deadline else ()
     for seed in seeds:
         try:
             KINDS[kind](module, seed, tally)
         except AssertionError as error:
             failed += 1
             print(f"MISMATCH in --{kind} 1 --first {seed}: {error}", flush=True)
-    return tally, failed
+    return tally, failed, len(seeds)
 
 
 def report(tally, required):
@@ -46,25 +48,26 @@ def report(tally, required):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", choices=SIDES, default=SIDES[0])
-    for kind, count in FULL.items():
-        parser.add_argument(f"--{kind}", type=int, metavar="CASES", help=f"with no such option, {count:,}")
+    for kind in KINDS:
+        parser.add_argument(f"--{kind}", type=int, metavar="CASES", help="with no such option, the side's full size")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="after which no more cases of a kind start")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
-    counts = {kind: count for kind in FULL if (count := getattr(options, kind))} or FULL
-    required, is_good = importlib.import_module(f"differential.{options.side}").REQUIRED, True
+    side, is_good = importlib.import_module(f"differential.{options.side}"), True
+    counts = {kind: count for kind in KINDS if (count := getattr(options, kind))} or side.FULL
     with ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
-        for kind, count in counts.items():
-            start, seeds = time.monotonic(), range(options.first, options.first + count)
-            shares = [seeds[index :: options.processes] for index in range(options.processes)]
-            results = (pool.map if options.processes > 1 else map)(partial(run, options.side, kind), shares)
-            tallies, failed = zip(*results, strict=True)
-            tally = sum(tallies, Counter())
+        for kind, wanted in counts.items():
+            start, seeds, step = time.time(), range(options.first, options.first + wanted), wanted // 4000 + 1
+            shares = [seeds[index : index + step] for index in range(0, wanted, step)]
+            work = partial(run, options.side, kind, start + options.seconds)
+            tallies, failed, done = zip(*(pool.map if options.processes > 1 else map)(work, shares), strict=True)
+            tally, count = sum(tallies, Counter()), sum(done)
             notes = "".join(f"{tally.pop(key):,} {key}, " for key in list(tally) if isinstance(key, str))
-            is_complete = report(tally, required.get(kind, ())) or count < FULL[kind]
+            is_complete = report(tally, side.REQUIRED.get(kind, ())) or count < side.FULL[kind]
             print(
                 f"{kind}: {count:,} cases, {tally.total():,} kernels, {notes}{sum(failed)} mismatches, "
-                f"{time.monotonic() - start:.0f} s{'' if is_complete else '; an algorithm was LEFT OUT'}\n",
+                f"{time.time() - start:.0f} s{'' if is_complete else '; an algorithm was LEFT OUT'}\n",
                 flush=True,
             )
             is_good &= is_complete and not any(failed)

@@ -2,11 +2,12 @@
 
 It counts its kernels in `tally` by (algorithm, engine), and anything else by a phrase.
 
-A side is a module like host.py, with `REQUIRED`, `engines`, `claims` and `compute`.
+A side is a module like host.py, with `FULL`, `REQUIRED`, `problems`, `engines`, `claims`, `compute` and `tolerance`.
 """
 
 import copy
 import math
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +20,6 @@ from anyconv.backends import BackendType, Implementation, Refusal, Target
 from anyconv.compiler import checking
 from anyconv.training.runner import several
 from differential import torch_graphs
-from differential.problems import random_problems
 from onnx_oracle import runtime
 from random_graphs import assert_agree, random_graph
 from torch_oracle import assert_close, normal
@@ -33,14 +33,19 @@ def _during(*what):
         raise AssertionError(f"{', '.join(map(str, what))}: {type(error).__name__}: {error}") from error
 
 
+def _row(node, backend, claim):
+    algorithm = re.sub(r"split \d+", "split", claim.algorithm)
+    return f"{node.op} {backend} {algorithm}{' with a prologue' * bool(claim.prologue)}{' on halves' * claim.halves}"
+
+
 def check_kernels(side, seed, tally):
-    """Every claim of every engine, on every pass of one convolution or pooling."""
+    """Every claim of every engine, on every pass of the seed's convolutions or poolings."""
     rng = np.random.default_rng(seed)
-    problems = random_problems(rng)
+    problems = side.problems(rng)
     for name, engine in side.engines(rng).items():
         for problem in problems:
             for backend, claim in side.claims(engine, problem):
-                tally[f"{problem.node.op} {backend} {claim.algorithm}", name] += 1
+                tally[_row(problem.node, backend, claim), name] += 1
                 with _during(engine.identity, backend, claim.algorithm, problem):
                     problem.check(claim, side.compute(engine, problem, claim))
 
@@ -63,7 +68,7 @@ class _Watched(Implementation):
 
     def _watched(self, node, claim):
         def emit(builder):
-            self.count(f"{node.op} {self.backend} {claim.algorithm}{' with a prologue' * bool(claim.prologue)}")
+            self.count(_row(node, self.backend, claim))
             claim.emit(builder)
 
         odds = 4 if claim.between or claim.prologue else 1  # these are seldom on offer
@@ -78,22 +83,22 @@ class _DeviceOf(ac.Device):
 
 
 @contextmanager
-def _session(side, seed, tally, model):
+def _session(side, seed, tally, model, only_float32=False):
     """On one engine. Two times in three its claims are drawn by lot, and every other time its arenas are checked."""
     rng = np.random.default_rng(seed)
-    name, engine = list((engines := side.engines(rng)).items())[rng.integers(len(engines))]
+    name, engine = list((engines := side.engines(rng, only_float32)).items())[rng.integers(len(engines))]
     watch = partial(_Watched, count=lambda row: tally.update([(row, name)]), rng=rng if seed % 3 else None)
     engine = copy.copy(engine)
     engine.implementations = {op: list(map(watch, entries)) for op, entries in engine.implementations.items()}
     with _during(engine.identity), mock.patch.object(checking, "enabled", seed % 2 == 0):
-        yield ac.Session(model, _DeviceOf(engine))
+        yield ac.Session(model, _DeviceOf(engine)), engine
 
 
 def check_graph(side, seed, tally):
     """One graph's outputs, against ONNX Runtime."""
     model, inputs = random_graph(seed)
-    with _session(side, seed, tally, model) as session:
-        assert_agree(session.run(*inputs), runtime(model)(*inputs))
+    with _session(side, seed, tally, model) as (session, engine):
+        assert_agree(session.run(*inputs), runtime(model)(*inputs), tolerance=side.tolerance(engine))
 
 
 def check_gradients(side, seed, tally):
@@ -112,7 +117,7 @@ def check_gradients(side, seed, tally):
     def loss(outputs, _):
         return sum((y * weight).sum() for y, weight in zip(several(outputs), weights, strict=True))
 
-    with _session(side, seed, tally, layer) as session:
+    with _session(side, seed, tally, layer, only_float32=True) as (session, _):
         found = session.gradients(tuple(inputs), loss=loss, wrt=wrt, training=training)[1]
         above, below = (torch_graphs.gradients(model, inputs, weights, wrt, training, sign * 1e-5) for sign in (1, -1))
         largest = max(1, *map(np.linalg.norm, above.values()))

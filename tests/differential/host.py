@@ -5,6 +5,7 @@ import functools
 from anyconv.backends.cpu import instruction_sets
 from anyconv.backends.cpu.engine import HostEngine
 from backends.cpu import rig
+from differential.problems import random_problems
 
 _engine = functools.cache(HostEngine)
 
@@ -13,6 +14,7 @@ _EVERY_PASS = ["tinycnn im2col", "avx direct", "avx gemm", "avx depthwise", *(f"
 _IMAGE_PASSES = [*_EVERY_PASS, "avx narrow groups", "avx columns", *(f"nnpack {name} shared" for name in _TILED)]
 _POOLS = ("max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad")
 
+FULL = {"kernels": 20_000, "graphs": 2_000, "gradients": 1_000}
 # What a full run must have met on every engine.
 REQUIRED = {
     "kernels": [
@@ -29,7 +31,10 @@ REQUIRED = {
 }
 
 
-def engines(rng):
+problems = random_problems
+
+
+def engines(rng, only_float32=False):
     """By name. A cache far smaller than any real one makes small images take the paths of large ones."""
     return {
         isa: _engine(isa, int(rng.integers(1, 8)), [None, 2 << 10, 16 << 10, 128 << 10][rng.integers(4)])
@@ -45,3 +50,8 @@ def claims(engine, problem):
 def compute(engine, problem, claim):
     outputs = (claim.epilogue or problem.node).outputs
     return rig.run_claim(engine, claim, problem.arrays, outputs, problem.gap)[0]
+
+
+def tolerance(engine):
+    """For a graph, as a share of an output's largest magnitude."""
+    return 1e-4

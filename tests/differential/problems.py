@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -31,35 +32,45 @@ class Problem:
 
     def check(self, claim, found):
         expected = self.followed if claim.epilogue else self.expected
-        if self.node.op in (primitives.AVG_POOL, primitives.AVG_POOL_GRAD):  # whose divisions round
+        is_mean = self.node.op in (primitives.AVG_POOL, primitives.AVG_POOL_GRAD)  # whose divisions round
+        if found.dtype == np.float16:
+            assert_halves(found, expected, is_exact=not is_mean and "winograd" not in claim.algorithm)
+        elif is_mean:
             np.testing.assert_allclose(found, expected, rtol=1e-6, atol=2e-6)
         else:
             assert_matches(claim.algorithm, found, expected, self.expected)
 
 
-def _pick(rng, *options):
+def assert_halves(found, expected, is_exact=True):
+    """Storing rounds once. Where the value was rounded before, it may end as the next half."""
+    with np.errstate(over="ignore"):
+        halves = expected.astype(np.float16).astype(float)
+    np.testing.assert_allclose(found.astype(float), halves, *((0, 0) if is_exact else (2**-10, 2e-3)))
+
+
+def pick(rng, *options):
     return options[rng.integers(len(options))]
 
 
 def _window(rng, kernel, stride=(1, 1), dilation=(1, 1), ceil_mode=False):
     spans = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation, strict=True)]
-    pads = _pick(rng, [0] * 4, [span // 2 for span in spans] * 2, rng.integers(0, 5, 4).tolist())
-    room = [_pick(rng, 0, 1, *rng.integers(0, [8, 16, 16, 40]).tolist()) for _ in spans]
+    pads = pick(rng, [0] * 4, [span // 2 for span in spans] * 2, rng.integers(0, 5, 4).tolist())
+    room = [pick(rng, 0, 1, *rng.integers(0, [8, 16, 16, 40]).tolist()) for _ in spans]
     size = [max(spans[axis] - pads[axis] - pads[axis + 2], 1) + room[axis] for axis in (0, 1)]
     return slide(size, kernel, stride, dilation, pads, ceil_mode=ceil_mode)
 
 
 def _any_window(rng, ceil_mode=False):
-    dilation = [_pick(rng, 1, 1, 1, 2, 3, 5) for _ in range(2)]
+    dilation = [pick(rng, 1, 1, 1, 2, 3, 5) for _ in range(2)]
     return _window(rng, rng.integers(1, 6, 2).tolist(), rng.integers(1, 5, 2).tolist(), dilation, ceil_mode)
 
 
 def _usual_window(rng, ceil_mode=False):
-    return _window(rng, [_pick(rng, 2, 3, 3, 3, 5, 7)] * 2, [_pick(rng, 1, 2)] * 2, ceil_mode=ceil_mode)
+    return _window(rng, [pick(rng, 2, 3, 3, 3, 5, 7)] * 2, [pick(rng, 1, 2)] * 2, ceil_mode=ceil_mode)
 
 
 def _pointwise_window(rng):
-    return slide(_pick(rng, (1, 1), (1, 2), *rng.integers(1, 20, (3, 2)).tolist()), (1, 1), [_pick(rng, 1, 1, 2)] * 2)
+    return slide(pick(rng, (1, 1), (1, 2), *rng.integers(1, 20, (3, 2)).tolist()), (1, 1), [pick(rng, 1, 1, 2)] * 2)
 
 
 def _winograd_window(rng):
@@ -67,21 +78,21 @@ def _winograd_window(rng):
 
 
 def _large_window(rng):
-    return _window(rng, [_pick(rng, 1, 4, 5, 5, 7, 7, 9, 11, 17) for _ in range(2)])
+    return _window(rng, [pick(rng, 1, 4, 5, 5, 7, 7, 9, 11, 17) for _ in range(2)])
 
 
 def _channels(rng):
     """Groups, and the input and output channels of each."""
-    some, narrow = [_pick(rng, *CHANNELS) for _ in range(2)], _pick(rng, 2, 4, 8, 16)
-    return _pick(
+    some, narrow = [pick(rng, *CHANNELS) for _ in range(2)], pick(rng, 2, 4, 8, 16)
+    return pick(
         rng,
         *[(1, *some)] * 5,
-        (1, some[0], _pick(rng, 1, 2, 3)),
-        (1, *_pick(rng, (some[0], 130), (270, some[0]), (1100, some[0]))),
+        (1, some[0], pick(rng, 1, 2, 3)),
+        (1, *pick(rng, (some[0], 130), (270, some[0]), (1100, some[0]))),
         *[(some[0], 1, 1)] * 2,
-        (some[0], 1, _pick(rng, 2, 3)),
-        (_pick(rng, 2, 3, 5, 9), narrow, narrow),
-        (_pick(rng, 2, 3), *some),
+        (some[0], 1, pick(rng, 2, 3)),
+        (pick(rng, 2, 3, 5, 9), narrow, narrow),
+        (pick(rng, 2, 3), *some),
     )
 
 
@@ -94,59 +105,70 @@ def _in_any_order(rng, array):
 def _problem(rng, op, arrays, expected, **attrs):
     node = record(op, *arrays, **attrs)
     laid = [_in_any_order(rng, array) for array in arrays]
-    return Problem(node, dict(zip(node.inputs, laid, strict=True)), expected, _pick(rng, 0, 0, 1, 3, 4))
+    return Problem(node, dict(zip(node.inputs, laid, strict=True)), expected, pick(rng, 0, 0, 1, 3, 4))
 
 
-def _perhaps_followed(rng, problem):
-    if rng.random() < 0.5:
+def _perhaps_followed(form, rng, problem):
+    if form.random() < 0.5:
         return problem
-    (expression, formula), sums = _pick(rng, *EPILOGUES), problem.expected
+    (expression, formula), sums = pick(form, *EPILOGUES), problem.expected
     operands = [integers(rng, *shape) for shape in epilogue_shapes(sums.shape)]
     follower = map_node([expression], [problem.node.output, *operands], sums.shape)
     arrays = problem.arrays | dict(zip(follower.inputs[1:], operands, strict=True))
     return replace(problem, arrays=arrays, follower=follower, followed=formula(sums, *operands))
 
 
-def _convolution(rng):
-    draw = _pick(rng, _any_window, _any_window, _usual_window, _pointwise_window, _winograd_window, _large_window)
-    while True:
-        window, batch, (groups, inputs, outputs) = draw(rng), _pick(rng, 1, 1, 2, 3), _channels(rng)
-        weights = groups * inputs * outputs * window.taps
-        if weights <= MOST_WEIGHTS and batch * math.prod(window.output) * weights <= MOST_MULTIPLICATIONS:
-            break
+def convolution_passes(form, rng, window, batch, groups, inputs, outputs):
+    """`rng` draws the numbers, and `form` all else. So equal forms give equal OpenCL programs, at any size."""
     x = integers(rng, batch, groups * inputs, *window.input)
     grad = integers(rng, batch, groups * outputs, *window.output)
     weight, bias = integers(rng, groups * outputs, inputs, *window.kernel), integers(rng, groups * outputs)
-    has_bias = _pick(rng, False, True)
+    has_bias = pick(form, False, True)
     y, x_grad, weight_grad = oracles.convolution(x, weight, bias * has_bias, grad, window, groups)
-    attrs = {"window": window, "groups": groups}
+    problem = partial(_problem, form, window=window, groups=groups)
     return [
-        _perhaps_followed(rng, _problem(rng, primitives.CONV, [x, weight, bias][: 2 + has_bias], y, **attrs)),
-        _perhaps_followed(rng, _problem(rng, primitives.CONV_INPUT_GRAD, [grad, weight], x_grad, **attrs)),
-        _problem(rng, primitives.CONV_WEIGHT_GRAD, [x, grad], weight_grad, **attrs),
+        _perhaps_followed(form, rng, problem(primitives.CONV, [x, weight, bias][: 2 + has_bias], y)),
+        _perhaps_followed(form, rng, problem(primitives.CONV_INPUT_GRAD, [grad, weight], x_grad)),
+        problem(primitives.CONV_WEIGHT_GRAD, [x, grad], weight_grad),
     ]
 
 
-def _pooling(rng):
-    window = _pick(rng, _any_window, _usual_window)(rng, ceil_mode=_pick(rng, False, True))
-    if rng.random() < 0.2:  # windows that abut, with or without pixels left over
-        window = slide((rng.integers(1, 6, 2) * window.kernel + rng.integers(0, 2, 2)).tolist(), *[window.kernel] * 2)
-    shape = _pick(rng, 1, 2, 3), _pick(rng, *CHANNELS)
-    x, grad = integers(rng, *shape, *window.input), integers(rng, *shape, *window.output)
-    if rng.random() < 0.5:
+def pooling_passes(form, rng, window, batch, channels):
+    x, grad = integers(rng, batch, channels, *window.input), integers(rng, batch, channels, *window.output)
+    if form.random() < 0.5:
         x[rng.random(x.shape) < 0.04], x[x == -3] = np.nan, -np.inf
         y, x_grad = oracles.max_pool(x, grad, window)
         return [
-            _problem(rng, primitives.MAX_POOL, [x], y, window=window),
-            _problem(rng, primitives.MAX_POOL_GRAD, [x, grad], x_grad, window=window),
+            _problem(form, primitives.MAX_POOL, [x], y, window=window),
+            _problem(form, primitives.MAX_POOL_GRAD, [x, grad], x_grad, window=window),
         ]
-    attrs = {"window": window, "count_pads": _pick(rng, False, True)}
+    attrs = {"window": window, "count_pads": pick(form, False, True)}
     y, x_grad = oracles.average_pool(x, grad, **attrs)
     return [
-        _problem(rng, primitives.AVG_POOL, [x], y, **attrs),
-        _problem(rng, primitives.AVG_POOL_GRAD, [grad], x_grad, **attrs),
+        _problem(form, primitives.AVG_POOL, [x], y, **attrs),
+        _problem(form, primitives.AVG_POOL_GRAD, [grad], x_grad, **attrs),
     ]
 
 
+def convolution_sizes(rng):
+    """A window, a batch, and groups with their input and output channels."""
+    draw = pick(rng, _any_window, _any_window, _usual_window, _pointwise_window, _winograd_window, _large_window)
+    while True:
+        window, batch, (groups, inputs, outputs) = draw(rng), pick(rng, 1, 1, 2, 3), _channels(rng)
+        weights = groups * inputs * outputs * window.taps
+        if weights <= MOST_WEIGHTS and batch * math.prod(window.output) * weights <= MOST_MULTIPLICATIONS:
+            return window, batch, groups, inputs, outputs
+
+
+def pooling_sizes(rng):
+    """A window, a batch and channels."""
+    window = pick(rng, _any_window, _usual_window)(rng, ceil_mode=pick(rng, False, True))
+    if rng.random() < 0.2:  # windows that abut, with or without pixels left over
+        window = slide((rng.integers(1, 6, 2) * window.kernel + rng.integers(0, 2, 2)).tolist(), *[window.kernel] * 2)
+    return window, pick(rng, 1, 2, 3), pick(rng, *CHANNELS)
+
+
 def random_problems(rng):
-    return _pooling(rng) if rng.random() < 0.25 else _convolution(rng)
+    if rng.random() < 0.25:
+        return pooling_passes(rng, rng, *pooling_sizes(rng))
+    return convolution_passes(rng, rng, *convolution_sizes(rng))

@@ -1,0 +1,130 @@
+"""OpenCL's side of the differential run, on the machine's first device.
+
+Building a program takes as long as a hundred runs. So a seed gives one filter, layout and epilogue at several sizes,
+on one engine, and each pass takes one tile with all its splits. Other seeds take the other tiles. Winograd's
+products are alike for all filters, so it takes every tile.
+"""
+
+import functools
+import math
+import zlib
+
+import numpy as np
+
+import anyconv as ac
+from anyconv.backends import Refusal
+from anyconv.backends.opencl.libdnn.tiles import tiles_for
+from anyconv.backends.view import HALF
+from anyconv.ops.window import slide
+from backends.opencl.rig import Rig, limited
+from differential.chains import Chain, chains_after
+from differential.problems import convolution_passes, convolution_sizes, pick, pooling_passes, pooling_sizes
+
+_DEVICE = ac.OpenCLDevice()._path()
+_SIZES, _MOST_MULTIPLICATIONS = (6, 30_000_000) if _DEVICE.limits.gpu else (2, 1_000_000)
+
+_LIMITS = {
+    "fp32": {},
+    "small": {"gpu": True, "compute_units": 32, "group_size": 64, "local_bytes": 16384},
+    "storage": {"precision": "fp16", "matrix_units": None},
+    **{name: {"precision": name} for name in ("tf32", "fp16") if _DEVICE.limits.matrix_units},
+}
+
+
+@functools.cache
+def _engine(name):
+    return limited(_DEVICE, **_LIMITS[name])
+
+
+def _required():
+    passes = "conv", "conv_input_grad", "conv_weight_grad"
+    pools = "max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad"
+    yield from (f"{op} {name}" for op in passes for name in ("opencl direct", "libdnn depthwise"))
+    yield from (f"{op} {name}" for op in pools for name in ("opencl direct", "libdnn unrolled"))
+    for name in _LIMITS.keys() & {"fp32", "tf32"}:
+        yield from (f"{op} libdnn gemm {tile}" for op in passes for tile in tiles_for(_engine(name).limits))
+    yield from (f"{op} libdnn winograd {tile}" for op in passes for tile in tiles_for(_DEVICE.limits))
+    if "fp16" in _LIMITS:
+        yield from (f"conv libdnn gemm {tile} on halves" for tile in tiles_for(_engine("fp16").limits, HALF))
+
+
+FULL = {"kernels": 1_000, "graphs": 200, "gradients": 100}
+REQUIRED = {"kernels": list(_required())}
+
+
+def engines(rng, only_float32=False):
+    return {"opencl": _engine(pick(rng, "fp32", *(["small"] if only_float32 else _LIMITS)))}
+
+
+def _resized(rng, window, may_ceil=False):
+    pads = (*window.pad_begin, *window.pad_end)
+    spans = (np.array(window.kernel) - 1) * window.dilation + 1
+    size = np.maximum(spans - window.pad_begin - window.pad_end, 1) + rng.integers(0, pick(rng, 2, 8, 16, 36), 2)
+    ceil_mode = may_ceil and pick(rng, False, True)
+    return slide(size.tolist(), window.kernel, window.stride, window.dilation, pads, ceil_mode=ceil_mode)
+
+
+def _widened(rng, channels):
+    """Others that are read in the same vectors."""
+    return (channels - 1) % 8 + 1 + 8 * pick(rng, 0, 1, 4, 4, 5, 8, 17)
+
+
+def _like(rng, window, _, groups, inputs, outputs):
+    for _ in range(20):
+        if inputs == 1 < groups:
+            channels = _widened(rng, groups), 1, outputs
+        else:
+            channels = groups, _widened(rng, inputs), _widened(rng, outputs)
+        resized, batch = _resized(rng, window), pick(rng, 1, 2, 3, 5)
+        if batch * math.prod(resized.output) * resized.taps * math.prod(channels) <= _MOST_MULTIPLICATIONS:
+            return resized, batch, *channels
+    return window, 1, groups, inputs, outputs
+
+
+def problems(rng):
+    form = functools.partial(np.random.default_rng, rng.integers(2**32))
+    if rng.random() < 0.15:
+        window, batch, channels = pooling_sizes(rng)
+        others = [(_resized(rng, window, True), pick(rng, 1, 2, 3), _widened(rng, channels)) for _ in range(_SIZES - 1)]
+        return [each for sizes in ((window, batch, channels), *others) for each in pooling_passes(form(), rng, *sizes)]
+    first, found = convolution_sizes(rng), []
+    for sizes in (first, *(_like(rng, *first) for _ in range(_SIZES - 1))):
+        passes = convolution_passes(lots := form(), rng, *sizes)
+        found += [*passes, *chains_after(lots, rng, passes)]
+    return found
+
+
+def _rig(engine, problem, halves=False):
+    chain = problem.chain if isinstance(problem, Chain) else ()
+    return Rig(engine, problem.arrays, skew=problem.gap, epilogue=problem.follower, halves=halves, chain=chain)
+
+
+def _tile(claim):
+    """None for a claim that runs whichever tile is drawn."""
+    kind, *words = claim.algorithm.split()
+    return words[0] if kind == "gemm" or "split" in words else None
+
+
+def claims(engine, problem):
+    node, found = problem.node, []
+    for entry in engine.implementations[node.op]:
+        offered = entry.claims(node, _rig(engine, problem))
+        found += [] if isinstance(offered, Refusal) else [(entry.backend, claim) for claim in offered]
+    if isinstance(problem, Chain):
+        found = [(backend, claim) for backend, claim in found if problem.is_run_by(claim)]
+    window, tiles = node.attrs["window"], sorted({_tile(claim) for _, claim in found} - {None})
+    form = node.op.name, window.kernel, window.pad_begin, problem.gap, node.inputs[0].shape[1] % 8
+    drawn = tiles[zlib.crc32(repr(form).encode()) % len(tiles)] if tiles else None
+    return [(backend, claim) for backend, claim in found if _tile(claim) in (None, drawn)]
+
+
+def compute(engine, problem, claim):
+    rig = _rig(engine, problem, claim.halves)
+    claim.emit(rig)
+    outputs = rig.execute()
+    return outputs if isinstance(problem, Chain) else outputs[0]
+
+
+def tolerance(engine):
+    """For a graph, as a share of an output's largest magnitude."""
+    return 1e-4 if engine.limits.precision == "fp32" else 1e-2
