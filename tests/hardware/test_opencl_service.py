@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import sys
-import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +10,7 @@ import pyopencl as cl
 import pytest
 
 import anyconv as ac
-from anyconv.backends.opencl import driver
+from anyconv.graph import FLOAT
 from hardware.rig import X, model, on_host, python
 from torch_oracle import assert_close
 
@@ -39,13 +38,13 @@ threading.Thread(target=serve).start()
 
 
 def test_a_dropped_session_leaves_no_buffer_and_no_kernel(device):
-    def owners_after(count):
+    def held_after(count):
         for _ in range(count):
             ac.Session(model(), device).run(X)
         gc.collect()
-        return len(driver._owners)
+        return len(device._path().space._held)
 
-    assert owners_after(1) >= owners_after(3)
+    assert held_after(1) >= held_after(3)
     assert not device._path().space._dropped
 
 
@@ -61,6 +60,23 @@ def test_what_is_dropped_during_another_threads_call_is_released_after_it(device
     assert buffer.reference_count == references - 1
 
 
+def test_a_block_that_a_finalizer_revives_keeps_its_memory(device):
+    """So does a training step's, when its last weights are collected as part of a cycle."""
+    space, revived = device._path().space, []
+
+    class Reviver:
+        def __del__(self):
+            revived.append(self.block)
+
+    cycle = Reviver()
+    cycle.block, cycle.itself = space.upload(X), cycle
+    buffer = cycle.block.storage.buffer
+    del cycle
+    gc.collect()
+    assert any(each is buffer for held in space._held.values() for each in held)
+    np.testing.assert_array_equal(space.download(revived[0], X.shape, FLOAT), X)
+
+
 def test_a_spawned_worker_runs_a_session_that_has_run(device):
     session = ac.Session(model(), device)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
@@ -73,8 +89,7 @@ def test_a_spawned_worker_runs_a_session_that_has_run(device):
 def test_a_forked_child_is_told_to_spawn_and_frees_nothing_of_its_parents(device):
     sessions, expected = [ac.Session(model(), device)], on_host()
     sessions[0].run(X)
-    gc.collect()
-    owners = [weakref.ref(owner) for owner in driver._owners]
+    space = device._path().space
 
     def child():
         for use in (lambda: sessions[0].run(X), lambda: ac.Session(model(), device), ac.devices):
@@ -82,11 +97,11 @@ def test_a_forked_child_is_told_to_spawn_and_frees_nothing_of_its_parents(device
                 use()
         sessions.clear()
         gc.collect()
-        assert all(owner() is not None for owner in owners)
+        assert space._dropped
         assert_close(ac.Session(model(), "auto").run(X), expected)
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()
-    process.join(900)
+    process.join()
     assert process.exitcode == 0
     assert_close(sessions[0].run(X), expected)

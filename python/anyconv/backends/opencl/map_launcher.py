@@ -40,7 +40,7 @@ def operands(views: Iterable[View]) -> tuple[View, ...]:
     return tuple(View(_NOWHERE, view.dtype, view.shape, view.strides, view.offset % 4) for view in views)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=256)
 def loops_of(views: Sequence[View], axes: Sequence[int], order: Sequence[int], vectors: bool = True) -> Nest:
     kept = nest(views, [axis for axis in order if axis not in axes])
     reduced = nest(views, [axis for axis in order if axis in axes]) if axes else []
@@ -73,7 +73,7 @@ class MapLauncher(KernelLauncher):
         return _printed(self).configure(group_size)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=256)
 def _printed(work: MapLauncher) -> CLCudaAPIKernelLauncher:
     program, views, loops = work.program, work.views, work.loops
     first_output = len(views) - len(program.results)

@@ -90,7 +90,7 @@ class OpenCLSegment(Segment):
     ) -> None:
         """`kernels` has, by position, those of the steps that are not transfers."""
         self._space, self._staging = space, staging
-        space.release_with(self, [kernel for kernel, _ in kernels.values()])
+        self._token = space.hold([kernel for kernel, _ in kernels.values()])
         self._resident: dict[int, _Pointers] = {}
         self._bound_token: object = None
         self._transient: dict[int, _Pointers] = {}

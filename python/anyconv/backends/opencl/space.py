@@ -29,10 +29,10 @@ _serials = itertools.count()
 class Memory:
     """A Block's storage. The serial lets a kernel remember which buffer it points at without keeping that alive."""
 
-    __slots__ = ("__weakref__", "buffer", "serial")
+    __slots__ = ("buffer", "serial", "token")
 
-    def __init__(self, buffer: cl.Buffer) -> None:
-        self.buffer, self.serial = buffer, next(_serials)
+    def __init__(self, buffer: cl.Buffer, token: object = None) -> None:
+        self.buffer, self.serial, self.token = buffer, next(_serials), token
 
 
 class OpenCLSpace(Space):
@@ -47,6 +47,7 @@ class OpenCLSpace(Space):
         self._lock = threading.RLock()
         self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self.queue))
         self._template = functools.lru_cache(maxsize=64)(self._describe)
+        self._held: dict[int, Sequence[cl.Buffer | Kernel]] = {}
         self._dropped: deque[cl.Buffer | Kernel] = deque()
         keep_in_children(self)
 
@@ -58,14 +59,19 @@ class OpenCLSpace(Space):
         if self._dropped:
             self._release()
 
-    def release_with(self, owner: object, resources: Sequence[cl.Buffer | Kernel]) -> None:
-        """Releases them under the lock once their only user is gone, whichever thread drops that."""
-        weakref.finalize(owner, self._release, *resources).atexit = False
-        keep_in_children(owner)
+    def hold(self, resources: Sequence[cl.Buffer | Kernel]) -> object:
+        """A token for their user to keep. Whichever thread drops it, they are then released under the lock."""
+        token = np.empty(0)  # unseen by the cycle collector, which also finalizes objects that a __del__ then revives
+        self._held[id(token)] = resources
+        weakref.finalize(token, self._drop, id(token)).atexit = False
+        return token
 
-    def _release(self, *resources: cl.Buffer | Kernel) -> None:
+    def _drop(self, key: int) -> None:
+        self._dropped.extend(self._held.pop(key))
+        self._release()
+
+    def _release(self) -> None:
         """A finalizer must not wait. Whoever has the lock comes here on leaving it."""
-        self._dropped.extend(resources)
         if is_forked() or not self._lock.acquire(blocking=False):
             return
         try:
@@ -85,9 +91,7 @@ class OpenCLSpace(Space):
             buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 4))
             # Drivers allocate at the first use. Let that be now, so that a lack of memory shows here.
             cl.enqueue_migrate_mem_objects(self.queue, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED)
-        memory = Memory(buffer)
-        self.release_with(memory, [buffer])
-        return Block(memory)
+        return Block(Memory(buffer, self.hold([buffer])))
 
     def upload(self, array: Array) -> Block:
         block = self.allocate(array.nbytes)
