@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpu_engines import Case, Loaded, anyconv_model, load_anyconv, load_torch, versions, write_weights
+from gpu_engines import Case, Loaded, Result, anyconv_model, load_anyconv, load_torch, versions, write_weights
 from turns import new_process, take_turns_in
 
 NETWORKS = ("resnet50", "resnet18", "mobilenet_v2")
@@ -37,7 +37,18 @@ ROWS = {
 }
 # Of the largest logit, or of the loss. With random weights, a network amplifies the rounding of each engine's halves.
 TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 1e-1}
-DROPOUT_TOLERANCE = 2e-2  # of the loss of a network whose dropout masks differ between the engines
+# Of a step's update, in relative L2. Rounding flips some ReLUs, and that moves a deep network's gradients.
+UPDATE_TOLERANCES = {"fp32": 0.1, "tf32": 0.5}
+
+
+def differences(ours: Result, theirs: Result, precision: str) -> tuple[str, bool]:
+    """The columns of the table, and whether rounding explains them."""
+    difference = float(np.abs(ours.values - theirs.values).max() / np.abs(theirs.values).max())
+    text, agree = f"{difference:>12.1e}", difference <= TOLERANCES[precision]
+    if ours.update is None or theirs.update is None:
+        return text, agree
+    difference = float(np.linalg.norm(ours.update - theirs.update) / np.linalg.norm(theirs.update))
+    return f"{text}{difference:>12.1e}", agree and difference <= UPDATE_TOLERANCES[precision]
 
 
 def _time_start(case: Case, cache: str) -> tuple[float, float]:
@@ -76,7 +87,9 @@ def main() -> int:
         for network, path in weights.items():
             peer.submit(write_weights, network, path).result()
         print(f"{peer.submit(versions).result()}; median milliseconds\n")
-        print(f"{'row':<19}{'network':<14}{'anyconv':>9}{'PyTorch':>9}{'speed-up':>10}{'difference':>12}")
+        print(
+            f"{'row':<19}{'network':<14}{'anyconv':>9}{'PyTorch':>9}{'speed-up':>10}{'difference':>12}{'of update':>12}"
+        )
         for row in options.rows:
             ratios = []
             for network, path in weights.items():
@@ -86,12 +99,11 @@ def main() -> int:
                     "peer": functools.partial(load_torch, case, options.compile),
                 }
                 ours, theirs = take_turns_in({"own": own, "peer": peer}, contenders, options.rounds).values()
-                difference = float(np.abs(ours.result - theirs.result).max() / np.abs(theirs.result).max())
-                has_dropout = (network, case.work) == ("mobilenet_v2", "training")
-                agree &= difference <= (DROPOUT_TOLERANCE if has_dropout else TOLERANCES[case.precision])
+                columns, is_rounding = differences(ours.result, theirs.result, case.precision)
+                agree &= is_rounding
                 ratios.append(theirs.seconds / ours.seconds)
                 times = "".join(f"{1e3 * each.seconds / case.burst:>9.2f}" for each in (ours, theirs))
-                print(f"{row:<19}{network:<14}{times}{ratios[-1]:>9.2f}x{difference:>12.1e}", flush=True)
+                print(f"{row:<19}{network:<14}{times}{ratios[-1]:>9.2f}x{columns}", flush=True)
             print(f"{row:<19}{'geometric mean':<32}{statistics.geometric_mean(ratios):>9.2f}x\n", flush=True)
         if not options.no_starts:
             first = options.networks[0]

@@ -8,12 +8,13 @@ from __future__ import annotations
 import copy
 import functools
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -39,26 +40,42 @@ class Case:
         return random.standard_normal((self.batch, 3, 224, 224), np.float32), random.integers(0, 1000, self.batch)
 
 
+class Result(NamedTuple):
+    """Of the first call."""
+
+    values: Array  # the logits, or the loss
+    update: Array | None = None  # what a training step added to the parameters
+
+
+def _update(case: Case, trained: Mapping[str, Array]) -> Array:
+    initial = safetensors.numpy.load_file(case.weights)
+    names = sorted(name for name in initial if name.endswith(("weight", "bias")))
+    return np.concatenate([(trained[name] - initial[name]).ravel() for name in names])
+
+
 @dataclass(frozen=True)
 class Loaded:
     """The work of turns.py: a burst of calls."""
 
     call: Callable[[], object]
     wait: Callable[[], object]  # for all calls so far
-    result: Array  # the logits, or the first step's loss
+    result: Callable[[], Result]  # is asked before any further call, and remembers
     burst: int
 
-    def __call__(self) -> Array:
+    def __call__(self) -> Result:
+        result = self.result()
         for _ in range(self.burst):
             self.call()
         self.wait()
-        return self.result
+        return result
 
 
 def anyconv_model(case: Case) -> Any:
     import anyconv as ac
 
     model = getattr(ac.models, case.network)()
+    if case.network == "mobilenet_v2":
+        model.classifier[0].p = 0.0  # in both engines, whose dropout masks could not be compared
     model.load_state_dict(case.weights)
     return model
 
@@ -73,22 +90,18 @@ def load_anyconv(case: Case, tune: bool = False, model: Any = None) -> Loaded:
     session, (x, labels) = ac.Session(model, device, precision=case.precision), case.data
     if tune and case.work != "training":
         session.tune_kernels(x)
-    if case.work == "numpy":
-        return Loaded(lambda: session.run(x), device.queue.finish, np.asarray(session.run(x)), case.burst)
-    inputs = pyopencl.array.to_device(device.queue, x)
-    if case.work == "inference":
-        return Loaded(
-            lambda: session.run(inputs, on_device=True),
-            device.queue.finish,
-            np.asarray(session.run(inputs)),
-            case.burst,
-        )
+    inputs: Any = x if case.work == "numpy" else pyopencl.array.to_device(device.queue, x)
+    if case.work != "training":
+        logits, on_device = Result(np.asarray(session.run(inputs))), case.work == "inference"
+        return Loaded(lambda: session.run(inputs, on_device=on_device), device.queue.finish, lambda: logits, case.burst)
     loss, optimizer = ac.losses.CrossEntropy(), ac.optim.SGD(lr=SGD["lr"], momentum=SGD["momentum"])
 
     def step() -> float:
         return session.train_step(inputs, labels, loss=loss, optimizer=optimizer)
 
-    return Loaded(step, device.queue.finish, np.asarray(step()), case.burst)
+    first = np.asarray(step())
+    result = functools.cache(lambda: Result(first, _update(case, model.state_dict())))
+    return Loaded(step, device.queue.finish, result, case.burst)
 
 
 def write_weights(network: str, path: Path) -> None:
@@ -107,19 +120,21 @@ def write_weights(network: str, path: Path) -> None:
     safetensors.torch.save_file(model.state_dict(), path)
 
 
-def _graphed(function: Callable[[], Any], burst: int) -> Loaded:
+def _graphed(function: Callable[[], Any], burst: int, update: Callable[[], Array | None] = lambda: None) -> Loaded:
     """The function as a CUDA graph, with the result of its first call."""
     import torch
 
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        first = [function().detach().float().cpu().numpy() for _ in range(3)]
+        first = Result(function().detach().float().cpu().numpy(), update())
+        for _ in range(2):
+            function()
     torch.cuda.synchronize()
     with torch.cuda.graph(graph):
         function()
     # The graph's tensors live as long as the function does.
-    return Loaded(lambda: (graph.replay(), function), torch.cuda.synchronize, first[0], burst)  # type: ignore[func-returns-value]
+    return Loaded(lambda: (graph.replay(), function), torch.cuda.synchronize, lambda: first, burst)  # type: ignore[func-returns-value]
 
 
 def _load_torch_in(case: Case, model: Any, memory_format: Any, compiled: bool) -> Loaded:
@@ -140,7 +155,10 @@ def _load_torch_in(case: Case, model: Any, memory_format: Any, compiled: bool) -
             optimizer.step()
             return loss
 
-        return _graphed(step, case.burst)
+        def update() -> Array:
+            return _update(case, {name: tensor.cpu().numpy() for name, tensor in model.state_dict().items()})
+
+        return _graphed(step, case.burst, update)
     model.requires_grad_(False)
     if case.work == "inference":
         return _graphed(lambda: model(inputs), case.burst)
@@ -149,7 +167,8 @@ def _load_torch_in(case: Case, model: Any, memory_format: Any, compiled: bool) -
     def eager() -> Any:
         return model(x.cuda().contiguous(memory_format=memory_format)).cpu().numpy()
 
-    return Loaded(eager, torch.cuda.synchronize, eager(), case.burst)
+    logits = Result(eager())
+    return Loaded(eager, torch.cuda.synchronize, lambda: logits, case.burst)
 
 
 def load_torch(case: Case, compiled: bool = False) -> Loaded:
@@ -163,11 +182,12 @@ def load_torch(case: Case, compiled: bool = False) -> Loaded:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = case.precision == "tf32"
     model = getattr(torchvision.models, case.network)()
     model.load_state_dict(safetensors.torch.load_file(case.weights))
+    if case.network == "mobilenet_v2":
+        model.classifier[0].p = 0.0
     if case.work != "training":
         model = fuse(model.eval())
-    formats = (
-        [torch.channels_last] if compiled else [torch.contiguous_format, torch.channels_last]
-    )  # it lays out itself
+    # torch.compile chooses its own layouts.
+    formats = [torch.channels_last] if compiled else [torch.contiguous_format, torch.channels_last]
     forms = [_load_torch_in(case, model, form, compiled) for form in formats]
     return min(forms, key=lambda loaded: min(timeit.repeat(loaded, repeat=2, number=1)))
 
