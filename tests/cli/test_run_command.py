@@ -169,6 +169,7 @@ def test_json_has_the_values_with_null_for_nan(anyconv, two_by_two):
         ("colours.onnx cut.npy", "cut.npy"),
         ("colours.onnx text.npy", "not a file that numpy.save"),
         ("newer.onnx a.png", "needs a newer anyconv"),
+        ("unsized.onnx a.png", "`resize`, got None"),
         ("two.onnx a.png", "one input of four axes"),
         ("two.onnx wrong.npz", "takes the inputs ['a', 'b']"),
         ("two.onnx x.npy x.npy -o out.npy", "End its name in .npz"),
@@ -177,6 +178,7 @@ def test_json_has_the_values_with_null_for_nan(anyconv, two_by_two):
 )
 def test_a_mistake_gets_one_line_that_names_it(anyconv, colour_model, two_by_two, arguments, message):
     colour_model(), colour_model("newer.onnx", metadata={"anyconv_preprocessing": '{"version": 2}'}), picture("a.png")
+    colour_model("unsized.onnx", metadata={"anyconv_preprocessing": '{"version": 1, "colours": "rgb"}'})
     ac.save(ac.layers.ReLU(), "maps.onnx", input_shapes=[(1, 3, 8, 8)])
     Path("empty").mkdir()
     np.save("x.npy", normal(2))

@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..data.folder import PictureFiles
 from ..data.pictures import COLOURS
 from ..errors import ModelError, ShapeError
-from ..ops.functional.arguments import choice
+from ..ops.functional.arguments import choice, integer, per_axis
 from .command import note
 from .opening import USUAL_SIDE, ZOO, Model, is_channels_last
 
@@ -32,7 +33,7 @@ _LARGEST_SIDE = 16384
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The options of an `ac.data` set."""
+    """The options of an `ac.data` set. The fields' names are those of the stored format."""
 
     colours: str  # one of COLOURS
     resize: int | Sequence[int]
@@ -64,13 +65,17 @@ class Preprocessing:
 
 def _stored(model: Model) -> Preprocessing:
     try:
-        fields = dict(json.loads(model.layer.metadata[KEY]))
-        if (version := fields.pop("version")) > FORMAT_VERSION:
-            raise ModelError(f"it has format version {version}, which needs a newer anyconv")
-        stored = Preprocessing(**fields)
-        choice(stored.colours, "colours", COLOURS, "It")
+        facts = json.loads(model.layer.metadata[KEY])
+        if not isinstance(facts, dict):
+            raise ModelError("it is not a JSON object.")
+        if (version := integer(facts.get("version"), "version", who="it")) > FORMAT_VERSION:
+            raise ModelError(f"it has format version {version}, which needs a newer anyconv.")
+        values: list[Any] = [facts.get(field.name) for field in fields(Preprocessing)]
+        stored = Preprocessing(*values)
+        choice(stored.colours, "colours", COLOURS, "it")
+        per_axis(stored.resize, 2, "resize", who="it")
         stored.pictures([], [])  # checks the other options
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise ModelError(f'Cannot use the metadata "{KEY}" of {model.name}: {error}') from None
     return stored
 
