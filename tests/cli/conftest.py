@@ -6,6 +6,7 @@ import pytest
 
 import anyconv as ac
 from anyconv import cli
+from stored.write import write_pictures
 
 
 @dataclass
@@ -41,6 +42,12 @@ def anyconv(capsys, tmp_path, monkeypatch):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def four_photos(tmp_path):
+    (tmp_path / "photos").mkdir()
+    write_pictures(tmp_path / "photos")
 
 
 @pytest.fixture

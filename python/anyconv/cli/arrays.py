@@ -50,7 +50,8 @@ def require_room(path: Path, names: Sequence[str]) -> None:
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         if path.suffix.lower() == ".npy":
-            np.save(file, next(iter(outputs.values())))
+            np.save(buffer := io.BytesIO(), next(iter(outputs.values())))  # to a real file, it may miss a full disk
+            file.write(buffer.getbuffer())
             return
         with zipfile.ZipFile(file, "w") as archive:  # numpy.savez would take an output named "file" for its argument
             for name, array in outputs.items():
