@@ -76,7 +76,7 @@ class L1(_Loss):
         return abs(output - target)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class EpsilonInsensitiveL1(_Loss):
     """The absolute error less `epsilon`, and 0 for errors below that."""
 
@@ -90,7 +90,7 @@ class EpsilonInsensitiveL1(_Loss):
         return ops.relu(abs(output - target) - self.epsilon)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Huber(_Loss):
     """Half the squared error up to `delta`, and from there on linear."""
 
@@ -164,7 +164,7 @@ class CrossEntropy(_Loss):
         return terms.sum(1), masked(is_label, as_edge(1.0) if weight is None else weight)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class CTC(_Loss):
     """Connectionist temporal classification, of log-probabilities (steps, batch, classes).
 

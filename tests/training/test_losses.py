@@ -88,8 +88,9 @@ def test_cross_entropy_after_a_softmax_warns():
 
 
 @pytest.mark.parametrize("factors", [(1, 2), (np.ones(5), np.full(5, 2))])
-def test_losses_that_differ_in_the_attributes_of_a_subclass_share_no_plan(factors):
-    class Scaled(ac.losses.MSE):
+@pytest.mark.parametrize(("base", "expected"), [(ac.losses.MSE, [1, 4]), (ac.losses.Huber, [0.5, 1.5])])
+def test_losses_that_differ_in_the_attributes_of_a_subclass_share_no_plan(factors, base, expected):
+    class Scaled(base):
         def __init__(self, factor):
             super().__init__()
             self.factor = factor
@@ -98,7 +99,7 @@ def test_losses_that_differ_in_the_attributes_of_a_subclass_share_no_plan(factor
             return super().__call__(output * self.factor, target)
 
     session, ones = ac.Session(ac.layers.Identity()), np.ones((1, 5))
-    assert [session.evaluate(ones, 0 * ones, loss=Scaled(factor))["loss"] for factor in factors] == [1, 4]
+    assert [session.evaluate(ones, 0 * ones, loss=Scaled(factor))["loss"] for factor in factors] == expected
 
 
 def test_assigning_an_attribute_of_a_loss_that_is_a_layer_takes_effect():
