@@ -8,7 +8,8 @@ unexport MAKEFLAGS # or Ninja looks for make's job server, and complains
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 FORMATTED = $(shell find csrc tests/native python -name '*.cpp' -o -name '*.h' -o -name '*.cl')
 
-.PHONY: demo test differential sanitize fuzz test-native test-asan test-tsan test-neon test-nehalem lint format wheel clean
+.PHONY: differential sanitize fuzz long-runs
+.PHONY: demo test test-native test-asan test-tsan test-neon test-nehalem lint format wheel clean
 .PHONY: bench bench-overheads bench-planning bench-train bench-scaling bench-layers bench-zoo bench-gpu
 .PRECIOUS: $(VENV)/.extra-%
 
@@ -40,6 +41,10 @@ sanitize: $(VENV)/.extra-test
 
 differential: $(VENV)/.extra-test
 	PYTHONPATH=tests $(BIN)/python -m differential $(ARGS)
+
+# What a service does for days must leave its memory, threads and open files level.
+long-runs: $(VENV)/.built
+	PYTHONPATH=tests $(BIN)/python -m service $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	ruff check .

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from .system import after_fork
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -54,6 +56,9 @@ class Crew:
 
 
 @functools.cache
-def background(process_id: int, job: str, size: int = 1) -> Crew:
-    """The threads for one job. They are keyed by process, since a forked child has none."""
+def background(job: str, size: int = 1) -> Crew:
+    """The process's threads for one job."""
     return Crew(size)
+
+
+after_fork(background.cache_clear)  # a child has none of the threads

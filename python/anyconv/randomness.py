@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from .errors import ModelError
+from .system import hold_across_fork
 
 _generator: np.random.Generator | None = None  # made on first use: importing numpy.random takes milliseconds
 
 
 def seed(n: int) -> None:
     """Makes initial weights, shuffling and dropout repeatable from here on."""
-    global _generator
-    _generator = np.random.default_rng(checked_seed(n))
+    generator().bit_generator.state = np.random.default_rng(checked_seed(n)).bit_generator.state
 
 
 def checked_seed(n: object) -> int:
@@ -25,6 +25,7 @@ def generator() -> np.random.Generator:
     global _generator
     if _generator is None:
         _generator = np.random.default_rng()
+        hold_across_fork(_generator.bit_generator.lock)
     return _generator
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -47,7 +46,7 @@ class Spreader:
         rows = [slice(end - count, end) for count, end in zip(counts, ends, strict=True)]
         # Each device takes its own snapshot of the weights. Training waits; after any other change they all run again.
         states, before = self._model._states().values(), None
-        with self._model._traces.stepping:
+        with self._model._traces.stepping.here():
             while before != (now := snapshot(states)):
                 before, parts = now, self._all(arrays, rows)
         return [np.concatenate(pieces) for pieces in zip(*(outputs for outputs, _ in parts), strict=True)]
@@ -60,7 +59,7 @@ class Spreader:
 
     def _all(self, arrays: Sequence[Array], rows: Sequence[slice]) -> list[tuple[list[Array], float]]:
         parts = ((runner, [array[own] for array in arrays]) for runner, own in zip(self._runners, rows, strict=True))
-        crew = background(os.getpid(), "devices", len(self._runners) - 1)
+        crew = background("devices", len(self._runners) - 1)
         return crew.map(lambda part: self._part(*part), [part for part in parts if len(part[1][0])])
 
     def _part(self, runner: Runner, arrays: Sequence[Array]) -> tuple[list[Array], float]:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Hashable, Mapping, Sequence
-from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..backends import Buffer, Engine, Layout, Step, View
 from ..backends.view import CHANNELS_LAST, HALF
+from ..forking import cached_property
 from ..graph import FLOAT, HOST, Constant, DType, Edge, Graph, Node, Shape, Space, State, Value
 from ..graph.arrays import unbroadcast
 from ..ops.primitives import CONV, MAP

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -58,7 +57,7 @@ class PictureFiles(Dataset):
     def _images(self, indices: Sequence[int]) -> list[Array]:
         """Decoding a photo takes longer than a step spends on it, so all cores share that."""
         missing = [index for index in indices if index not in self._kept]
-        readers = background(os.getpid(), "pictures", usable_cores())
+        readers = background("pictures", usable_cores())
         read = dict(zip(missing, readers.map(self._resized, missing), strict=True))
         for index, image in read.items():
             if image.nbytes <= self._room:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from ..backends import Target
 from ..backends.host import HOST_TARGET
@@ -13,6 +12,7 @@ from ..compiler import Placement
 from ..compiler.plan import choose
 from ..compiler.selection import NoKernelError
 from ..errors import DeviceError, ShapeError, UnsupportedError
+from ..forking import cached_property
 from ..graph import Pin
 from ..layers.layer import Layer, require_layer
 from .opencl_engines import find

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import ModelError, ShapeError
+from ..forking import ProcessLock
 from ..graph import FLOAT, Array, Edge, Node, Spec, Tape, as_edge, assign, current_tape, snapshot, subject
 from ..graph.arrays import edge_type, numbers
 from ..graph.tape import unsupported
@@ -55,10 +56,10 @@ class _Use:
         self.layer, self.input_count = layer, input_count
         self.name, self.training = subject(), current_tape().training
         self.parameters = layer._parameters()
-        self.lock = vars(layer).setdefault("_cached_lock", threading.RLock())
+        self.lock = vars(layer).setdefault("_cached_lock", ProcessLock())
 
     def forward(self, *arrays: Array) -> list[Array]:
-        with self.lock, Tape(training=self.training).active():
+        with self.lock.here(), Tape(training=self.training).active():
             vars(self.layer)["_cached_use"] = (self, threading.get_ident())
             results = _several(self.layer.forward_propagation(*arrays[: self.input_count]))
             return [
@@ -67,7 +68,7 @@ class _Use:
 
     def backward(self, *arrays: Array) -> list[Array]:
         inputs, output_grads = arrays[: self.input_count], arrays[self.input_count :]
-        with self.lock, Tape(training=True).active():
+        with self.lock.here(), Tape(training=True).active():
             if vars(self.layer).get("_cached_use") != (self, threading.get_ident()):
                 self.forward(*inputs)
             for parameter in self.parameters.values():

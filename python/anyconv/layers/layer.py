@@ -5,12 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..backends import BackendType, Target
 from ..errors import ModelError, ShapeError, some
 from ..files import PathLike
+from ..forking import cached_property
 from ..graph import Array, Edge, Origin, Parameter, Pin, State, active_tape, current_tape, set_frozen, snapshot
 from ..graph.limits import require_nesting, require_nodes
 from . import calls, custom, eager, summary, weights

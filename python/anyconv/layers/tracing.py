@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import threading
+import weakref
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ import numpy as np
 from .. import ops
 from ..compiler import BoundedCache, Computation, simplify
 from ..errors import ModelError, ShapeError
+from ..forking import ProcessLock
 from ..graph import (
     FLOAT,
     INT,
@@ -55,7 +56,8 @@ class Structure:
 
     def __init__(self, model: Layer) -> None:
         self._checked_at = _last_edit
-        self._layers = [layer for _, layer in model._walk()]  # first, since it refuses what nests too deeply
+        # First, since it refuses what nests too deeply. Weak, or a dropped model's weights would await the collector.
+        self._layers = [weakref.ref(layer) for _, layer in model._walk()]
         self.signature = Signature(model.layer_type, model._input_ports(), model._takes_more_inputs())
         self.output_ports = model._output_ports()
         self.output_counts: dict[bool, int] = {}  # of the last trace, by whether it was for training
@@ -63,7 +65,8 @@ class Structure:
         self._marks = self._read_marks()
 
     def _read_marks(self) -> tuple[list[int], list[bool]]:
-        return [layer._revision for layer in self._layers], [is_trainable(edge) for edge in self._parameters]
+        revisions = [getattr(layer(), "_revision", -1) for layer in self._layers]
+        return revisions, [is_trainable(edge) for edge in self._parameters]
 
     def is_current(self) -> bool:
         """One comparison, as long as no layer anywhere has changed."""
@@ -115,7 +118,7 @@ class Traces:
 
     def __init__(self) -> None:
         self._current: tuple[Structure, BoundedCache[Any, Trace]] | None = None
-        self.stepping = threading.Lock()  # held for a training step, so that no session's update is lost to another's
+        self.stepping = ProcessLock()  # held for a training step, so that no session's update is lost to another's
 
     def _refreshed(self, model: Layer) -> tuple[Structure, BoundedCache[Any, Trace]]:
         current = self._current
@@ -140,13 +143,16 @@ def _trace_converting(model: Layer, signature: Signature, specs: Sequence[Spec],
     unsure = [index for index, spec in enumerate(specs) if spec.dtype != FLOAT and index not in declared]
     choices = (cast for count in range(len(unsure) + 1) for cast in itertools.combinations(unsure, count))
     failures = []
-    for cast in itertools.islice(choices, _MOST_ATTEMPTS):
-        tape = Tape(training=training)
-        try:
-            return trace(model, tuple(input_edge(*spec) for spec in specs), tape, cast)
-        except ShapeError as error:
-            failures.append((len(tape.nodes) - len(cast), error))
-    raise max(failures, key=lambda failure: failure[0])[1]  # the attempt that came furthest shows the real mistake
+    try:
+        for cast in itertools.islice(choices, _MOST_ATTEMPTS):
+            tape = Tape(training=training)
+            try:
+                return trace(model, tuple(input_edge(*spec) for spec in specs), tape, cast)
+            except ShapeError as error:
+                failures.append((len(tape.nodes) - len(cast), error))
+        raise max(failures, key=lambda failure: failure[0])[1]  # the attempt that came furthest shows the real mistake
+    finally:
+        failures.clear()  # they lead back to this frame, and so would keep the caller's arrays until the collector ran
 
 
 def input_edge(shape: Shape, dtype: DType) -> Edge:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -93,7 +92,7 @@ def _compare_targets(ranks: Ranks, y: tuple[Array, ...], what: str) -> None:
 
 def _ahead(prepare: Callable[[tuple[slice, Part]], Batch], cuts: Iterable[tuple[slice, Part]]) -> Iterator[Batch]:
     """Another thread prepares each batch while the step before it runs."""
-    worker, upcoming = background(os.getpid(), "batches"), None
+    worker, upcoming = background("batches"), None
     for each in cuts:
         ready, upcoming = upcoming, worker.submit(prepare, each)
         if ready is not None:

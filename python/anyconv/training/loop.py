@@ -88,7 +88,7 @@ class Fit:
         return progress.history
 
     def _epoch(self, progress: Progress) -> dict[str, float]:
-        from tqdm import tqdm
+        from .bar import Bar  # importing tqdm takes long
 
         number = progress.epochs + 1
         ranks = self.ranks
@@ -96,7 +96,7 @@ class Fit:
         ranks.gather(f"epoch {number} with shuffle={bool(self.shuffle)} and {self.optimizer!r}", None)
         common, own = (np.random.default_rng([progress.seed, number, stream]) for stream in (0, 1 + ranks.rank))
         hidden = True if ranks.rank else None if self.show_bar is None else not self.show_bar
-        with tqdm(total=self.data.count, desc=f"epoch {number}/{self.epochs}", unit="batch", disable=hidden) as bar:
+        with Bar(total=self.data.count, desc=f"epoch {number}/{self.epochs}", unit="batch", disable=hidden) as bar:
             total, samples = 0.0, 0
             for x, y, part in self.data.epoch(ranks, common, self.shuffle):
                 value = self.runner.step(x, y, self.loss, self.optimizer, part, own)

@@ -7,7 +7,6 @@ about to exchange, so they all raise its error and none is left waiting. Ranks t
 from __future__ import annotations
 
 import json
-import os
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -112,7 +111,7 @@ class MpiRanks(Ranks):
                 raise self._failure
             return exchange()
 
-        return background(os.getpid(), "ranks").submit(run, None)
+        return background("ranks").submit(run, None)
 
     def _roll_call(self, what: str, error: BaseException | None) -> Error | None:
         code = zlib.crc32(what.encode(errors="replace"))

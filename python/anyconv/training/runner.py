@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,6 +12,7 @@ import numpy as np
 from ..backends import BackendType
 from ..compiler import BoundedCache, Executor, Placement, Plan, make_plan, tunings
 from ..errors import ModelError, ShapeError, warn
+from ..forking import collector_paused
 from ..graph import HOST, Array, Space, Spec, Tape
 from ..graph.arrays import edge_type, numbers
 from ..layers.layer import Layer
@@ -30,18 +29,6 @@ _PLANS_KEPT = 32
 def several(data: object) -> Sequence[Any]:
     """`x` or `y` as a sequence of arrays: a tuple is several, and anything else is one."""
     return () if data is None else data if isinstance(data, tuple) else (data,)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many objects and no garbage, so the cycle collector would only walk over them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Runner:
@@ -122,7 +109,7 @@ class Runner:
         `fit` passes a `part`, and then a step whose loss is not finite is not applied.
         """
         objective, arrays = self.step_objective(x, y, loss, optimizer, part)
-        with self.model._traces.stepping:
+        with self.model._traces.stepping.here():
             rows = optimizer._rows(objective.trained, objective.lr_scales)
             value, _, values = objective.run(self.executor, arrays, rows, random=random)
             if part is None or math.isfinite(value):
@@ -171,7 +158,8 @@ class Runner:
 
         def make_apart() -> Planned:
             # A tape of its own, since the caller may be a `forward` that is itself being traced.
-            with Tape().active(), _collector_paused():
+            # Planning makes many objects and no garbage, so the collector would only walk them again and again.
+            with Tape().active(), collector_paused():
                 return make()
 
         planned: Planned = plans[2].get(key, make_apart)

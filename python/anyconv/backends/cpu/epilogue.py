@@ -115,16 +115,15 @@ def program_from(node: Node, delivered: Sequence[int]) -> tuple[Program, list[Ed
     code = [Instruction("input")]
     numbers = dict.fromkeys(delivered, 0)
     operands: list[Edge] = []
-
-    def keep(index: int) -> int:
-        if index not in numbers:
-            op, args, immediate = program.instructions[index]
-            if op == "input":
-                operands.append(node.inputs[int(immediate)])
-                immediate = len(operands)
-            code.append(Instruction(op, tuple(keep(arg) for arg in args), immediate))
-            numbers[index] = len(code) - 1
-        return numbers[index]
-
-    result = keep(program.results[0].instruction)
-    return Program(tuple(code), (Result(result),)), operands
+    pending = [result := program.results[0].instruction]
+    while result not in numbers:
+        op, args, immediate = program.instructions[pending[-1]]
+        if missing := [arg for arg in args if arg not in numbers]:
+            pending.append(missing[0])
+            continue
+        if op == "input":
+            operands.append(node.inputs[int(immediate)])
+            immediate = len(operands)
+        numbers[pending.pop()] = len(code)
+        code.append(Instruction(op, tuple(numbers[arg] for arg in args), immediate))
+    return Program(tuple(code), (Result(numbers[result]),)), operands

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
+from ...forking import cached_property
 from ...graph import Node
 from ...ops.primitives import CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
 from ..implementation import BackendType, Claim, Refusal, Surroundings

@@ -1,0 +1,64 @@
+import gc
+import multiprocessing
+import sys
+import weakref
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import anyconv as ac
+from service import chores, gauges
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture(scope="module")
+def quiet_process():
+    """Without the threads and the garbage of other tests. Its allocator returns large blocks at once."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+        pool = multiprocessing.get_context("spawn").Pool(1)
+    with pool:
+        yield pool
+
+
+@on_linux
+@pytest.mark.parametrize("chore", [each for each in chores.CHORES if each.sliced], ids=lambda c: c.set_up.__name__)
+def test_a_slice_of_each_chore_leaves_the_process_level(chore, quiet_process, tmp_path):
+    grown = quiet_process.apply(gauges.growth, (chore.set_up, *chore.sliced, tmp_path))
+    assert (grown.threads, grown.open_files) == (0, 0)
+    assert grown.objects <= gauges.MOST_OBJECTS
+    assert grown.resident_bytes <= gauges.MOST_BYTES
+
+
+@on_linux
+def test_an_idle_session_uses_no_cpu(quiet_process, tmp_path):
+    assert quiet_process.apply(gauges.idle_cost, (0.1, tmp_path))[1] == 0
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_dropped_model_frees_its_weights_at_once(is_loaded, no_collector, tmp_path):
+    """In a large program the collector seldom looks at old objects, so gigabytes would wait for it."""
+    model = ac.load(chores.saved(tmp_path)) if is_loaded else chores.convnet()
+    session = ac.Session(model)
+    session.fit(chores.X, chores.Y, loss=chores.LOSS, optimizer=ac.optim.Adam(), validation=(chores.X, chores.Y))
+    session.run(chores.X)
+    weights = [weakref.ref(parameter) for parameter in model._parameters().values()]
+    del model, session
+    assert not any(weight() is not None for weight in weights)
+
+
+def test_a_refused_input_is_freed_at_once(no_collector):
+    reference = weakref.ref(x := np.ones((1, 5, 8, 8)))
+    with suppress(ac.ShapeError):
+        ac.Session(chores.convnet()).run(x)
+    del x
+    assert reference() is None
