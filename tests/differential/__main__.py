@@ -17,22 +17,9 @@ from functools import partial
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # before the oracles load, or their idle threads spin
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from differential.cases import KINDS
+from differential.cases import KINDS, run
 
 SIDES = ("host", "opencl")  # modules of this folder
-
-
-def run(side, kind, deadline, seeds):
-    """What ran, and how many cases failed of how many."""
-    module, tally, failed = importlib.import_module(f"differential.{side}"), Counter(), 0
-    seeds = seeds if time.time() < deadline else ()
-    for seed in seeds:
-        try:
-            KINDS[kind](module, seed, tally)
-        except AssertionError as error:
-            failed += 1
-            print(f"MISMATCH in --{kind} 1 --first {seed}: {error}", flush=True)
-    return tally, failed, len(seeds)
 
 
 def report(tally, required):

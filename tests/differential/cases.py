@@ -6,8 +6,11 @@ A side is a module like host.py, with `FULL`, `REQUIRED`, `problems`, `engines`,
 """
 
 import copy
+import importlib
 import math
 import re
+import time
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -133,3 +136,16 @@ def check_gradients(side, seed, tally):
 
 
 KINDS = {"kernels": check_kernels, "graphs": check_graph, "gradients": check_gradients}
+
+
+def run(side, kind, deadline, seeds):
+    """What ran, and how many cases failed of how many."""
+    module, tally, failed = importlib.import_module(f"differential.{side}"), Counter(), 0
+    seeds = seeds if time.time() < deadline else ()
+    for seed in seeds:
+        try:
+            KINDS[kind](module, seed, tally)
+        except AssertionError as error:
+            failed += 1
+            print(f"MISMATCH in --{kind} 1 --first {seed}: {error}", flush=True)
+    return tally, failed, len(seeds)
