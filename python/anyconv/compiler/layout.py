@@ -1,4 +1,4 @@
-"""Gives every edge a view, and has the chosen implementations emit their steps.
+"""Gives every edge a view.
 
 Reshapes, permutations, slices and broadcasts only change a view. Copies, within a device or between two, are added
 where a kernel needs its input to lie otherwise. A concatenation's inputs are written straight into its output.
@@ -6,8 +6,7 @@ where a kernel needs its input to lie otherwise. A concatenation's inputs are wr
 
 from __future__ import annotations
 
-import math
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,13 +14,12 @@ import numpy as np
 from ..backends import Buffer, Engine, Layout, Step, View
 from ..backends.view import CHANNELS_LAST, HALF
 from ..forking import cached_property
-from ..graph import FLOAT, HOST, Constant, DType, Edge, Graph, Node, Shape, Space, State, Value
+from ..graph import FLOAT, HOST, Constant, Edge, Graph, Node, Space, State, Value
 from ..graph.arrays import unbroadcast
-from ..ops.primitives import CONV, MAP
+from ..ops.primitives import MAP
 from ..ops.primitives.views import ASSEMBLE, BROADCAST, PERMUTE, SLICE, VIEWS, Region
 from .entry import Entry
 from .halving import feature_maps
-from .selection import Choice
 from .table import Row
 
 Order = tuple[int, ...] | None  # None is C order
@@ -39,37 +37,30 @@ def _stored_once(constant: Constant) -> Value:
     return value
 
 
-def _suits(view: View, layout: Layout) -> bool:
+def _suits(view: View, layout: Layout, halves: bool) -> bool:
+    if view.dtype == HALF and not halves:
+        return False
     if layout is Layout.ANY:
         return min(view.strides, default=0) >= 0
     return view.is_image() if layout is Layout.IMAGE else view.is_dense()
 
 
-def _order_of(view: View) -> Order:
+def order_of(view: View) -> Order:
     if len(view.shape) == 4 and view.is_image():
         return CHANNELS_LAST
     return None if view.is_dense() else view.order
 
 
-def _followed_order(shape: Shape, views: Sequence[View]) -> Order:
-    """The order in which most of the largest views lie. Images go channels-last unless outvoted."""
-    if len(shape) < 2:
-        return None
-    size = math.prod(shape)
-    votes = [_order_of(view) for view in views if len(view.shape) == len(shape) and view.distinct_elements >= size]
-    default = CHANNELS_LAST if len(shape) == 4 else None
-    return max([default, *votes], key=votes.count)
-
-
-class Scheduler:
-    """The `Builder` that claims see."""
+class Locator:
+    """Knows where each edge lies, and adds the steps that move one."""
 
     def __init__(self, graph: Graph, static: Container[Edge], engines: Sequence[Engine]) -> None:
         self.entries: list[Entry] = []
         self.sources: dict[Buffer, State | Value] = {}  # the buffers that are filled before a run
+        self.layer = ""  # that the next steps belong to
+        self.copiers = {engine.space: engine for engine in reversed(engines)}
+        self.first_space = engines[0].space
         self._graph, self._static = graph, static
-        self._copiers = {engine.space: engine for engine in reversed(engines)}
-        self._first_space = engines[0].space
         self._views: dict[Edge, dict[Space, View]] = {}  # first where it was made, then its copies elsewhere
         self._rearranged: dict[tuple[Edge, Space, Layout], View] = {}
         self._assemblies: dict[Edge, View] = {}
@@ -78,20 +69,23 @@ class Scheduler:
             if node.op in VIEWS:
                 self._roots[node.output] = self.root(node.inputs[0])
         self._regions: dict[Node, dict[Edge, Region]] = {}  # of each concatenation's pieces
-        self._layer = ""
-        self._choice: Choice | None = None
-        self._reads: list[View] = []
-        self._flops = 0
 
     def add_input(self, edge: Edge, space: Space) -> Buffer:
-        view = View.new(space, edge.shape, edge.dtype)
-        self._views[edge] = {space: view}
-        return view.buffer
+        return self.settle(edge, View.new(space, edge.shape, edge.dtype)).buffer
+
+    def settle(self, edge: Edge, view: View) -> View:
+        """Notes that the edge is computed into this view."""
+        self._views[edge] = {view.buffer.space: view}
+        return view
+
+    def reserve(self, edge: Edge, view: View) -> None:
+        """Has the edge written into this view, if that suits its writer."""
+        self._assemblies.setdefault(edge, view)
 
     def adopt(
         self, entries: Sequence[Entry], sources: Mapping[Buffer, State | Value], views: Mapping[Edge, View]
     ) -> None:
-        """Starts from the steps of another scheduler, which compute these edges."""
+        """Starts from the steps of another locator, which compute these edges."""
         self.entries += entries
         self.sources |= sources
         self._views |= {edge: {view.buffer.space: view} for edge, view in views.items()}
@@ -102,23 +96,12 @@ class Scheduler:
 
     def view_of(self, edge: Edge) -> View:
         """The edge where it was computed."""
-        return self._locate(edge, self._home(edge) or HOST)
-
-    def emit(self, node: Node, choices: Mapping[Node, Choice]) -> None:
-        choice = self._choice = choices.get(node)
-        self._layer, self._reads = (choice.node if choice else node).origin.layer, []
-        if choice is not None:
-            self._copiers.setdefault(choice.engine.space, choice.engine)
-            counted = [choice.node, *(other for other in choice.claim.absorbed if other.op is not MAP)]
-            self._flops = sum(each.op.flops(each) for each in counted if each.op.flops)
-            choice.claim.emit(self)
-        elif node.op is ASSEMBLE:
-            self._assemble(node)
+        return self.locate(edge, self._home(edge) or HOST)
 
     def export(self, edge: Edge, space: Space | None, taken: Container[Buffer]) -> Buffer:
         """A buffer, not among `taken`, that holds just this edge in C order: on `space`, or where it was computed."""
-        self._layer = ""
-        view = self._locate(edge, self._home(edge) or space or HOST)
+        self.layer = ""
+        view = self.locate(edge, self._home(edge) or space or HOST)
         view = self._copied(view, None) if view.dtype == HALF else view
         is_whole = view.is_dense() and view.offset == 0 and view.size * view.dtype.itemsize == view.buffer.nbytes
         if space not in (None, view.buffer.space):
@@ -128,63 +111,17 @@ class Scheduler:
             view = self._copied(view, None)
         return view.buffer
 
-    # The Builder protocol.
-
-    @property
-    def _space(self) -> Space:
-        assert self._choice is not None
-        return self._choice.engine.space
-
-    @property
-    def _halves(self) -> bool:
-        return self._choice is not None and self._choice.claim.halves
-
-    @cached_property
-    def _feature_maps(self) -> Container[Edge]:
-        return feature_maps(self._graph, self._static)
-
-    def _stored_type(self, edge: Edge) -> DType:
-        return HALF if self._halves and edge in self._feature_maps else edge.dtype
-
-    def read(self, edge: Edge, layout: Layout = Layout.ANY) -> View:
-        view = self._locate(edge, self._space)
-        if not _suits(view, layout) or (view.dtype == HALF and not self._halves):
-            key = (edge, self._space, layout)
-            if key not in self._rearranged:
-                order = {Layout.IMAGE: CHANNELS_LAST, Layout.DENSE: None, Layout.ANY: view.order}[layout]
-                self._rearranged[key] = self._copied(view, order)
-            view = self._rearranged[key]
-        self._reads.append(view)
-        return view
-
-    def write(self, edge: Edge, layout: Layout = Layout.ANY) -> View:
-        order: Order = CHANNELS_LAST if layout is Layout.IMAGE else None
-        if layout is Layout.ANY:
-            order = _followed_order(edge.shape, self._reads)
-        view = self._room_for(edge, self._space, order, layout)
-        self._views[edge] = {self._space: view}
-        return view
-
-    def scratch(self, shape: Shape, dtype: DType = FLOAT) -> View:
-        return View.new(self._space, shape, dtype)
-
-    def add(self, kernel: Hashable, reads: Sequence[View], writes: Sequence[View], label: str | None = None) -> None:
-        choice = self._choice
-        assert choice is not None
-        node = choice.node
-        others = filter(None, (choice.claim.prologue, *choice.claim.absorbed))
-        absorbed = tuple(part for other in others for part in other.parts)
-        op = label or (node.parts[0] if node.op is MAP or node.op.expand else node.op.name)
-        bias = ("bias",) if node.op is CONV and len(node.inputs) > 2 else ()
-        fused = () if label else tuple(dict.fromkeys(node.parts[1:] + bias + absorbed))
-        refused = {} if label else {name: why for name, why in choice.refused.items() if name != choice.backend}
-        row = Row(self._layer, op, choice.engine.name, choice.backend, choice.claim.algorithm, fused, refused)
-        self.entries.append(
-            Entry(choice.engine, Step(kernel, tuple(reads), tuple(writes)), row, 0 if label else self._flops)
-        )
-        self._flops = self._flops if label else 0
-
     # Finding an edge.
+
+    def arranged(self, edge: Edge, space: Space, layout: Layout, halves: bool) -> View:
+        """The edge as a reader needs it. `halves` says whether that takes float16."""
+        view = self.locate(edge, space)
+        if _suits(view, layout, halves):
+            return view
+        if (edge, space, layout) not in self._rearranged:
+            order = {Layout.IMAGE: CHANNELS_LAST, Layout.DENSE: None, Layout.ANY: view.order}[layout]
+            self._rearranged[edge, space, layout] = self._copied(view, order)
+        return self._rearranged[edge, space, layout]
 
     def _chain(self, edge: Edge, space: Space) -> tuple[Edge, list[Node]]:
         """The nearest edge behind `edge` that is no view, or that `space` has already, and the views in between."""
@@ -199,7 +136,7 @@ class Scheduler:
         root = self.root(edge)
         return None if isinstance(root, (State, Constant)) else next(iter(self._views[root]))
 
-    def _locate(self, edge: Edge, space: Space) -> View:
+    def locate(self, edge: Edge, space: Space) -> View:
         root, chain = self._chain(edge, space)
         places = self._views.setdefault(root, {})
         if space not in places:
@@ -227,7 +164,7 @@ class Scheduler:
         if reshaped is None and len(shape) == 4 and self._reaches_window(node.output):  # as a channel shuffle does
             image = View.new(space, shape, view.dtype, CHANNELS_LAST)
             if destination := image.reshaped(view.shape):
-                self._copy(view, destination, "reorder", space)
+                self.copy(view, destination, "reorder", space)
                 return image
         reshaped = reshaped or self._copied(view, None).reshaped(shape)
         assert reshaped is not None
@@ -243,43 +180,50 @@ class Scheduler:
 
     # Copies.
 
-    def _copy(self, source: View, destination: View, op: str, space: Space) -> View:
-        engine = self._copiers[space]
-        row = Row(self._layer, op, engine.name, engine.copy_backend, "copy")
+    def copy(self, source: View, destination: View, op: str, space: Space) -> View:
+        engine = self.copiers[space]
+        row = Row(self.layer, op, engine.name, engine.copy_backend, "copy")
         self.entries.append(Entry(engine, Step(engine.copy(source, destination), (source,), (destination,)), row))
         return destination
 
     def _copied(self, view: View, order: Order) -> View:
         """Halves become float32 again."""
         space, dtype = view.buffer.space, FLOAT if view.dtype == HALF else view.dtype
-        return self._copy(view, View.new(space, view.shape, dtype, order), "reorder", space)
+        return self.copy(view, View.new(space, view.shape, dtype, order), "reorder", space)
 
     def _transferred(self, view: View, space: Space) -> View:
         """Between two devices, the way is through the host."""
-        order = _order_of(view)
+        order = order_of(view)
         view = view if view.is_dense(order) and view.dtype != HALF else self._copied(view, order)
         if view.buffer.space is not HOST:
-            view = self._copy(view, View.new(HOST, view.shape, view.dtype, order), "download", view.buffer.space)
+            view = self.copy(view, View.new(HOST, view.shape, view.dtype, order), "download", view.buffer.space)
         return (
-            view if space is HOST else self._copy(view, View.new(space, view.shape, view.dtype, order), "upload", space)
+            view if space is HOST else self.copy(view, View.new(space, view.shape, view.dtype, order), "upload", space)
         )
 
     # Concatenation.
 
-    def _room_for(self, edge: Edge, space: Space, order: Order, layout: Layout) -> View:
+    @cached_property
+    def _feature_maps(self) -> Container[Edge]:
+        return feature_maps(self._graph, self._static)
+
+    def _new(self, edge: Edge, space: Space, order: Order, halves: bool) -> View:
+        return View.new(space, edge.shape, HALF if halves and edge in self._feature_maps else edge.dtype, order)
+
+    def room_for(self, edge: Edge, space: Space, order: Order, layout: Layout, halves: bool) -> View:
         """Its part of the concatenation that it goes into, if that suits the writer; else a buffer of its own."""
         nest: list[tuple[Node, Edge]] = []
         inner = edge
         while inner not in self._assemblies and len(nest) < _DEEPEST_NEST and (node := self._concatenation_of(inner)):
             nest.append((node, inner))
             inner = node.output
-        view = self._assemblies.get(inner) or View.new(space, inner.shape, self._stored_type(inner), order)
+        view = self._assemblies.get(inner) or self._new(inner, space, order, halves)
         planned = {}
         for node, piece in reversed(nest):
             planned[node.output] = view
             view = view.sliced(self._region(node, piece))
-        if view.buffer.space is not space or not _suits(view, layout) or (view.dtype == HALF and not self._halves):
-            return View.new(space, edge.shape, self._stored_type(edge), order)
+        if view.buffer.space is not space or not _suits(view, layout, halves):
+            return self._new(edge, space, order, halves)
         self._assemblies.update(planned)
         return view
 
@@ -295,22 +239,22 @@ class Scheduler:
         )
         return node if node and (edge in self._static) == (node.output in self._static) else None
 
-    def _assemble(self, node: Node) -> None:
+    def assemble(self, node: Node) -> None:
         output, fill = node.output, node.attrs["fill"]
         pieces = [
             (edge, region) for edge, region in zip(node.inputs, node.attrs["regions"], strict=True) if all(region)
         ]
         whole = self._assemblies.get(output)
         homes = [home for edge, _ in pieces if (home := self._home(edge))]
-        space = whole.buffer.space if whole else homes[0] if homes else self._first_space
-        views = [self._locate(edge, space) for edge, _ in pieces]
+        space = whole.buffer.space if whole else homes[0] if homes else self.first_space
+        views = [self.locate(edge, space) for edge, _ in pieces]
         if whole is None:
-            order = _order_of(max(views, key=lambda view: view.size)) if views else None
-            whole = self._room_for(output, space, order, Layout.ANY)
-        self._views[output] = {space: whole}
+            order = order_of(max(views, key=lambda view: view.size)) if views else None
+            whole = self.room_for(output, space, order, Layout.ANY, halves=False)
+        self.settle(output, whole)
         if fill is not None:
             filler = Constant(np.broadcast_to(np.array(fill, output.dtype), output.shape))
-            self._copy(self._locate(filler, space), whole, "fill", space)
+            self.copy(self.locate(filler, space), whole, "fill", space)
         for view, (_, region) in zip(views, pieces, strict=True):
             if view != whole.sliced(region):
-                self._copy(view, whole.sliced(region), node.parts[0], space)
+                self.copy(view, whole.sliced(region), node.parts[0], space)

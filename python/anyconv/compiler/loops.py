@@ -17,8 +17,8 @@ from ..graph import HOST, Block, Edge, Graph, Node, Shape, Space
 from ..graph.arrays import DType
 from ..ops.primitives.scan import LOOP_END, LOOP_START, Body
 from .entry import Entry, steady_and_changing
-from .layout import Scheduler
 from .routine import Routine
+from .scheduling import Scheduler
 from .selection import Choice
 
 _VECTOR_BYTES = 16  # a kernel that finds one iteration aligned for vectors must find them all so
@@ -105,6 +105,7 @@ def _entry(sequence: View, position: int) -> View:
 class LoopScheduler(Scheduler):
     def __init__(self, graph: Graph, static: Container[Edge], engines: Sequence[Engine]) -> None:
         super().__init__(graph, static, engines)
+        self._graph = graph
         self._first_entry = 0
         self._windows: dict[Buffer, _Window] = {}
         self._stacks: list[tuple[View, View]] = []  # for each of the body's results, its sequence and its window
@@ -114,7 +115,7 @@ class LoopScheduler(Scheduler):
         if node.op is LOOP_START:
             writers = filter(None, map(self._graph.prev, node.attrs["results"]))
             spaces = (choices[writer].engine.space for writer in writers if writer in choices)
-            self._start(node, node.attrs["body"], next(spaces, self._first_space))
+            self._start(node, node.attrs["body"], next(spaces, self.locator.first_space))
         elif node.op is LOOP_END:
             self._end(node, node.attrs["body"])
 
@@ -129,32 +130,33 @@ class LoopScheduler(Scheduler):
     def _start(self, node: Node, body: Body, space: Space) -> None:
         self._windows, self._stacks = {}, []
         for edge, outer in zip(body.slices, node.inputs, strict=False):
-            view = self._locate(outer, space)
+            view = self.locator.locate(outer, space)
             if min(view.strides) < 0 or view.strides[0] * view.dtype.itemsize % _VECTOR_BYTES:
-                view = self._copy(view, _sequence(space, view.shape, view.dtype), "reorder", space)
-            self._views[edge] = {space: self._window(view, body, 0)}
+                view = self.locator.copy(view, _sequence(space, view.shape, view.dtype), "reorder", space)
+            self.locator.settle(edge, self._window(view, body, 0))
         for edge, initial in zip(body.states, node.inputs[len(body.slices) :], strict=True):
             history = _sequence(space, (body.steps + 1, *edge.shape), edge.dtype)
-            self._copy(self._locate(initial, space), _entry(history, body.steps * body.reverse), "fill", space)
-            self._views[edge] = {space: self._window(history, body, body.reverse)}
+            first = _entry(history, body.steps * body.reverse)
+            self.locator.copy(self.locator.locate(initial, space), first, "fill", space)
+            self.locator.settle(edge, self._window(history, body, body.reverse))
             self._stacks.append((history, self._window(history, body, not body.reverse)))
         for edge in node.attrs["results"][len(body.states) :]:
             stack = _sequence(space, (body.steps, *edge.shape), edge.dtype)
             self._stacks.append((stack, self._window(stack, body, 0)))
         for edge, (_, window) in zip(node.attrs["results"], self._stacks, strict=True):
-            self._assemblies.setdefault(edge, window)  # so that it is written in place
-        self._first_entry = len(self.entries)
+            self.locator.reserve(edge, window)  # so that it is written in place
+        self._first_entry = len(self.locator.entries)
 
     def _end(self, node: Node, body: Body) -> None:
         for edge, output, (sequence, window) in zip(node.attrs["results"], node.outputs, self._stacks, strict=True):
             space = sequence.buffer.space
-            if (view := self._locate(edge, space)) != window:
-                self._copy(view, window, "stack", space)
-            self._views[output] = {space: sequence}
+            if (view := self.locator.locate(edge, space)) != window:
+                self.locator.copy(view, window, "stack", space)
+            self.locator.settle(output, sequence)
 
         # Steps that no iteration changes, such as packing the weights, go before the loop.
-        steady, changing = steady_and_changing(self.entries[self._first_entry :], self._windows)
-        self.entries[self._first_entry :] = [*steady, self._loop(changing, body)]
+        steady, changing = steady_and_changing(self.locator.entries[self._first_entry :], self._windows)
+        self.locator.entries[self._first_entry :] = [*steady, self._loop(changing, body)]
 
     def _loop(self, entries: Sequence[Entry], body: Body) -> Entry:
         slots: dict[Buffer, _Window] = {}

@@ -13,11 +13,11 @@ from . import memory, prelude
 from .epilogues import expose_epilogues
 from .fusion import fuse
 from .hoisting import Residents
-from .layout import Scheduler
 from .loops import LoopScheduler
 from .merging import merge_steps
 from .rewriting import expand
 from .routine import Routine
+from .scheduling import Scheduler
 from .selection import Choice, Placement, select
 from .table import Row
 from .tail import Tail, planned_outputs, tail_nodes
@@ -82,9 +82,10 @@ def _prelude(graph: Graph, placement: Placement, engines: Sequence[Engine]) -> p
     def schedule() -> prelude.Prelude:
         fused, static, choices = _choose(graph, placement)
         scheduler = Scheduler(fused, static, engines)
+        locator = scheduler.locator
         for node in fused.nodes:
             scheduler.emit(node, choices)
-        return prelude.Prelude(scheduler.entries, scheduler.sources, [scheduler.view_of(e) for e in graph.outputs])
+        return prelude.Prelude(locator.entries, locator.sources, [locator.view_of(e) for e in graph.outputs])
 
     return prelude.shared(graph, (*engines, *(target.backends for target in placement.targets)), schedule)
 
@@ -112,32 +113,33 @@ def _plan_steps(computation: Computation, placement: Placement) -> Plan:
     earlier = _prelude(first, placement, engines)
     graph, static, choices = _choose(rest, placement, computation.updates, first.outputs)
     scheduler = LoopScheduler(graph, static, engines)
-    scheduler.adopt(earlier.entries, earlier.sources, dict(zip(first.outputs, earlier.results, strict=True)))
+    locator = scheduler.locator
+    locator.adopt(earlier.entries, earlier.sources, dict(zip(first.outputs, earlier.results, strict=True)))
     spaces = [*computation.spaces, *[HOST] * (len(computation.inputs) - len(computation.spaces))]
-    external = {scheduler.add_input(edge, spaces[slot]): (slot, 0) for slot, edge in enumerate(computation.inputs)}
+    external = {locator.add_input(edge, spaces[slot]): (slot, 0) for slot, edge in enumerate(computation.inputs)}
 
     # An output leaves as soon as it exists, so that the host has a training step's loss while a device is still busy.
     due: dict[Node | None, list[int]] = {}
     for index, edge in enumerate(computation.outputs):
         if 0 not in edge.shape:
-            due.setdefault(graph.prev(scheduler.root(edge)), []).append(index)
+            due.setdefault(graph.prev(locator.root(edge)), []).append(index)
     for node in (None, *graph.nodes):
         if node is not None:
             scheduler.emit(node, choices)
         for index in due.get(node, ()):
-            buffer = scheduler.export(computation.outputs[index], computation.output_space, external)
+            buffer = locator.export(computation.outputs[index], computation.output_space, external)
             external[buffer] = (len(computation.inputs) + index, 0)
 
     slots = len(computation.inputs) + len(computation.outputs)
     updated: dict[State, Buffer] = {}
     for state, edge in computation.updates.items():
-        updated[state] = scheduler.export(edge, None, external)
+        updated[state] = locator.export(edge, None, external)
         external[updated[state]] = (slots, 0)  # until it is placed, just below
     packing = memory.side_by_side(updated.values())
     external |= {buffer: (slots + store, offset) for buffer, (store, offset) in packing.places.items()}
 
-    trained = {buffer for buffer, source in scheduler.sources.items() if source in computation.updates}
-    residents = Residents(scheduler.entries, scheduler.sources, {*external, *trained})
+    trained = {buffer for buffer, source in locator.sources.items() if source in computation.updates}
+    residents = Residents(locator.entries, locator.sources, {*external, *trained})
     entries = merge_steps(residents.remaining)
     return Plan(
         routine=Routine(entries, residents.buffers, external, slots + len(packing.arenas)),
