@@ -65,7 +65,7 @@ bool runs_avx2() {
          has_all(saved_registers(), xmm_and_ymm);
 }
 
-bool runs_avx512() {
+[[maybe_unused]] bool runs_avx512() {
   constexpr unsigned avx512f = 1 << 16, masks_and_zmm = 0xe0;
   return runs_avx2() && has_all(cpuid(7).ebx, avx512f) &&
          (has_all(saved_registers(), masks_and_zmm) || os::enables_avx512_on_demand());

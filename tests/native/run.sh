@@ -30,8 +30,7 @@ launch() {
 sanitize() {
   flags=$1
   shift
-  configure -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-Og -g1 $flags" -DPython_EXECUTABLE="$(command -v python)" \
-    --no-warn-unused-cli "$@"
+  configure -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-Og -g1 $flags" "$@"
   build "$folder"
   launch "$folder/$tests"
   [ "$with_python" = ON ] || return 0
