@@ -25,7 +25,7 @@ SIDES = ("host", "opencl")  # modules of this folder
 def report(tally, required):
     """Prints how often each algorithm ran on each engine, and returns whether all the required ones did."""
     rows, columns = sorted({row for row, _ in tally} | set(required)), sorted({column for _, column in tally})
-    width = max(map(len, rows))
+    width = max(map(len, rows), default=0)
     print(" " * width, *(f"{column:>10}" for column in columns))
     for row in rows:
         print(row.ljust(width), *(f"{tally[row, column]:>10}" for column in columns))
