@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from .backends import BackendType, Settings
@@ -214,7 +213,24 @@ class Session:
         """A worker process gets the model and the settings, and makes its own plans."""
         placement = self._runner.placement
         options = {"backend": placement.backend, "name": self._name, **vars(placement.settings)}
-        return partial(Session, **options), (self._runner.model, self._devices)
+        return _unpickled, (self._runner.model, self._devices, options)
 
     def __repr__(self) -> str:
         return f"Session({self._name!r}, devices={list(self._devices)})"
+
+
+class _Unplaced(Session):
+    """A session that arrived where its device cannot work. Each use says why."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("__") else DeviceError(self._reason)
+
+
+def _unpickled(model: Layer, devices: Sequence[Device], options: dict[str, Any]) -> Session:
+    try:
+        return Session(model, devices, **options)
+    except DeviceError as error:  # it would kill a pool's worker, and the parent would wait for ever
+        return _Unplaced(str(error))
