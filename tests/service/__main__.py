@@ -15,12 +15,14 @@ def main():
     known = {chore.set_up.__name__: chore for chore in chores.CHORES}
     parser = argparse.ArgumentParser(prog="python -m service", description=__doc__)
     parser.add_argument("names", nargs="*", default=[*known, "idle"], help=f"of {', '.join(known)} and idle")
-    failures = 0
-    for name in parser.parse_args().names:
-        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
+    parser.add_argument("--device", default="cpu")
+    options, context, failures = parser.parse_args(), multiprocessing.get_context("spawn"), 0
+    for name in options.names:
+        with tempfile.TemporaryDirectory() as folder, context.Pool(1, chores.use_device, [options.device]) as pool:
             if name == "idle":
                 seconds, wakings = pool.apply(gauges.idle_cost, (IDLE_SECONDS, Path(folder)))
-                is_right = seconds < 0.005 and not wakings
+                # NVIDIA's driver has threads of its own that poll.
+                is_right = seconds < 0.005 and not wakings if options.device == "cpu" else seconds < IDLE_SECONDS / 500
                 facts = f"for {IDLE_SECONDS} s: {seconds * 1e3:.1f} ms of CPU time, {wakings} wakings"
             else:
                 set_up, count, _ = known[name]

@@ -12,10 +12,20 @@ import numpy as np
 
 import anyconv as ac
 
+DEVICE = "cpu"
 LOSS = ac.losses.CrossEntropy()
 X, Y = np.random.default_rng(0).random((2, 1, 8, 8), np.float32), np.array([0, 1])
 # In no order, but for the largest, which sets the size of the arena.
 SIZES = [(44, 44), *np.random.default_rng(0).permutation(list(itertools.product(range(4, 44), repeat=2))).tolist()]
+
+
+def session_of(model, **options):
+    return ac.Session(model, DEVICE, **options)
+
+
+def use_device(name):
+    global DEVICE
+    DEVICE = name
 
 
 def convnet(width=8):
@@ -48,22 +58,22 @@ def _sized(n):
 
 
 def traced_runs(folder):
-    session = ac.Session(convnet())
+    session = session_of(convnet())
     return lambda n: session.run(X[: 1 + n % 2])
 
 
 def loaded_runs(folder):
-    session = ac.Session(saved(folder))
+    session = session_of(saved(folder))
     return lambda n: session.run(X[: 1 + n % 2])
 
 
 def training_steps(folder):
-    session, optimizer = ac.Session(convnet()), ac.optim.Adam(lambda step: 1 / (1000 + step))
+    session, optimizer = session_of(convnet()), ac.optim.Adam(lambda step: 1 / (1000 + step))
     return lambda n: session.train_step(X, Y, loss=LOSS, optimizer=optimizer)
 
 
 def refused_runs(folder):
-    session = ac.Session(saved(folder))
+    session = session_of(saved(folder))
 
     def refuse(n):
         with suppress(ac.ShapeError):
@@ -73,27 +83,27 @@ def refused_runs(folder):
 
 
 def traced_shapes(folder):
-    session = ac.Session(convnet())
+    session = session_of(convnet())
     return lambda n: session.run(_sized(n))
 
 
 def loaded_shapes(folder):
-    session = ac.Session(saved(folder))
+    session = session_of(saved(folder))
     return lambda n: session.run(_sized(n))
 
 
 def training_shapes(folder):
-    session, optimizer = ac.Session(convnet()), ac.optim.SGD(momentum=0.9)
+    session, optimizer = session_of(convnet()), ac.optim.SGD(momentum=0.9)
     return lambda n: session.train_step(_sized(n), Y, loss=LOSS, optimizer=optimizer)
 
 
 def traced_sessions(folder):
-    return lambda n: ac.Session(convnet(128)).run(X)
+    return lambda n: session_of(convnet(128)).run(X)
 
 
 def loaded_sessions(folder):
     path = saved(folder, 128)
-    return lambda n: ac.Session(path).run(X)
+    return lambda n: session_of(path).run(X)
 
 
 def training_sessions(folder):
@@ -101,7 +111,7 @@ def training_sessions(folder):
     model, data, path = convnet(128), data_set(folder), folder / "checkpoint"
 
     def train(n):
-        ac.Session(model).fit(data, loss=LOSS, optimizer=ac.optim.Adam(), checkpoint=path, progress=False)
+        session_of(model).fit(data, loss=LOSS, optimizer=ac.optim.Adam(), checkpoint=path, progress=False)
         path.unlink()
 
     return train
@@ -109,7 +119,7 @@ def training_sessions(folder):
 
 def passing_threads(folder):
     """Each call comes from a new thread, as in many web servers."""
-    session = ac.Session(convnet(64))
+    session = session_of(convnet(64))
 
     def call(n):
         (thread := threading.Thread(target=session.run, args=[X])).start()
@@ -121,7 +131,7 @@ def passing_threads(folder):
 def eight_threads(folder):
     """They share a session, while another loads the first weights or trains one step from them."""
     model, inputs = convnet(), [X + index for index in range(8)]
-    session, pool, start = ac.Session(model), ThreadPoolExecutor(9), model.state_dict()
+    session, pool, start = session_of(model), ThreadPoolExecutor(9), model.state_dict()
     options = {"loss": lambda scores, _: scores.sum(), "optimizer": ac.optim.SGD(0.5)}
     states = [[session.run(x) for x in inputs]]
     session.train_step(X, None, **options)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import anyconv as ac
-from service.chores import LOSS, convnet, data_set
+from service.chores import LOSS, convnet, data_set, session_of
 
 MOST_BYTES = 4 << 20  # of growth
 MOST_OBJECTS = 500  # half of what a leak of one each time would give in the shortest chore
@@ -54,7 +54,7 @@ def _switches():
 
 def idle_cost(seconds, folder):
     """Of a session that has run and trained: the process's CPU seconds, and how often one of its threads wakes."""
-    session = ac.Session(convnet(64), threads=2)
+    session = session_of(convnet(64), threads=2)
     session.run(np.ones((8, 1, 64, 64)))
     session.fit(data_set(folder), loss=LOSS, optimizer=ac.optim.SGD())
     time.sleep(0.2)

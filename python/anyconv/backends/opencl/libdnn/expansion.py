@@ -37,7 +37,7 @@ class _Blocks(NamedTuple):
     patch: Pair  # the input pixels that one reads
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=32)
 def _blocks(window: Window, pixels: int) -> _Blocks | None:
     """The fewest whose patches have at most so many pixels."""
 

@@ -173,7 +173,7 @@ def _splits(limits: Limits, sizes: Sizes, tile: Tile, results: int) -> list[int]
     return sorted({ceil_div(sizes.depth, _chunk(sizes.depth, min(max(splits, least), most))) for splits in wanted})
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=32)
 def candidates(
     limits: Limits, sizes: Sizes, results: int, dtype: DType = FLOAT, is_weight: bool = False
 ) -> Sequence[tuple[float, Tile, int, int]]:
