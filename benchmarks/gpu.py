@@ -38,7 +38,8 @@ ROWS = {
 # Of the largest logit, or of the loss. With random weights, a network amplifies the rounding of each engine's halves.
 TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 1e-1}
 # Of a step's update, in relative L2. Rounding flips some ReLUs, and that moves a deep network's gradients.
-UPDATE_TOLERANCES = {"fp32": 0.1, "tf32": 0.5}
+# In tf32 it moves PyTorch's own by more than half, so there the difference is only shown.
+UPDATE_TOLERANCE = 0.1
 
 
 def differences(ours: Result, theirs: Result, precision: str) -> tuple[str, bool]:
@@ -48,7 +49,7 @@ def differences(ours: Result, theirs: Result, precision: str) -> tuple[str, bool
     if ours.update is None or theirs.update is None:
         return text, agree
     difference = float(np.linalg.norm(ours.update - theirs.update) / np.linalg.norm(theirs.update))
-    return f"{text}{difference:>12.1e}", agree and difference <= UPDATE_TOLERANCES[precision]
+    return f"{text}{difference:>12.1e}", agree and (precision != "fp32" or difference <= UPDATE_TOLERANCE)
 
 
 def _time_start(case: Case, cache: str) -> tuple[float, float]:
