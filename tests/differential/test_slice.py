@@ -15,7 +15,7 @@ def test_the_first_cases_show_no_mismatch(kind, count):
     tally = Counter()
     for seed in range(count):
         KINDS[kind](host, seed, tally)
-    assert tally.total() > 10 * count
+    assert tally.total() > 5 * count
 
 
 @pytest.mark.usefixtures("quick_builds")

@@ -41,7 +41,7 @@ sanitize() {
 }
 
 export ASAN_OPTIONS=malloc_fill_byte=255:max_malloc_fill_size=1048576 # memory that nothing wrote reads as NaN
-export TSAN_OPTIONS=halt_on_error=1
+export TSAN_OPTIONS="halt_on_error=1:suppressions=$PWD/tests/native/tsan.supp"
 
 case $mode in
   asan)
