@@ -44,6 +44,10 @@ def repeated(step, start, count):
     return start
 
 
+def doubled_size(_, x):
+    return x * repeated(lambda size: size + size - size, x.shape[0], 100)
+
+
 def many_nodes():
     one = onnx.ModelProto(graph=onnx.GraphProto(node=[node("Neg", "x")])).SerializeToString()
     return build([], {"x": (1,)}).SerializeToString() + one * 200_001  # protobuf joins the lists
@@ -109,7 +113,9 @@ def cases(folder):
         "nested functions": [run(functions(100, 1, negation)), run(functions(100, 1, negation, order=-1))],
         "nested Ifs": [run(nested_ifs(2000)), run(chained_ifs(2000))],
         "inlined bytes": [run(functions(12, 2, megabyte)), run(functions(12, 2, negation, "n" * 10**5))],
+        "a size's terms": [lambda: ac.save(Function(doubled_size), folder / "m.onnx", input_shapes=[("n",)])],
         "a tensor's axes": [
+            loaded("Gather", "w i", w=np.zeros((1,) * 20), i=np.zeros((1,) * 20, int)),
             loaded("Reshape", "x s", (1,), s=[1] * 10**5),
             loaded("Unsqueeze", "x axes", axes=range(29)),
             traced(lambda _, x: repeated(lambda y: y[None], x, 100)),

@@ -39,12 +39,13 @@ def test_external_data_is_found_beside_the_model(tmp_path):
         ac.load(path)
 
 
-def test_external_data_outside_the_models_folder_is_refused(tmp_path):
+@pytest.mark.parametrize("location", ["../m.data", "x" * 3000], ids=["outside", "too long"])
+def test_external_data_that_cannot_be_in_the_models_folder_is_refused(location, tmp_path):
     model = dense()
     (tmp_path / "inner").mkdir()
     (tmp_path / "m.data").write_bytes(model.graph.initializer[0].raw_data)
     onnx.external_data_helper.set_external_data(model.graph.initializer[0], "m.data")
-    model.graph.initializer[0].external_data[0].value = "../m.data"
+    model.graph.initializer[0].external_data[0].value = location
     model.graph.initializer[0].ClearField("raw_data")
     (tmp_path / "inner" / "m.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(ac.ModelError, match='"w"'):
@@ -97,24 +98,6 @@ def test_a_file_that_is_cut_off_anywhere_is_refused():
             ac.load(contents[:length])
 
 
-def test_damaged_bytes_give_a_model_or_an_anyconv_error():
-    nodes = [
-        node("Conv", "x w", "h", pads=[1] * 4),
-        node("MaxPool", "h", "p", kernel_shape=[2, 2]),
-        node("Reshape", "p s"),
-    ]
-    contents = build(nodes, {"x": (1, 1, 4, 4)}, stored={"w": normal(1, 1, 2, 2), "s": [1, 16]}).SerializeToString()
-    generator, refused = np.random.default_rng(0), 0
-    for _ in range(1500):
-        damaged = bytearray(contents)
-        damaged[generator.integers(len(damaged))] = generator.integers(256)
-        try:
-            ac.load(damaged).summary((2, 1, 4, 4))
-        except ac.Error:
-            refused += 1
-    assert 0 < refused < 1500
-
-
 @pytest.mark.parametrize(
     ("nodes", "cause"),
     [
@@ -127,11 +110,21 @@ def test_damaged_bytes_give_a_model_or_an_anyconv_error():
         ([node("Concat", "x - x", axis=0)], "no name"),
         ([node("MaxPool", "x")], "kernel_shape"),
         ([node("Softmax", "x", axis=1.5)], "axis"),
+        ([node("ReduceSum", "x", keepdims=2)], "0 or 1"),
+        ([node("Add", "x", body=onnx.GraphProto(name="stray"))], 'Add "y" is invalid'),
     ],
 )
 def test_an_invalid_graph_is_refused_with_the_cause(nodes, cause):
     with pytest.raises(ac.ModelError, match=cause):
         ac.load(build(nodes, {"x": (3,)}))
+
+
+def test_bytes_that_are_no_text_are_refused_in_a_name_and_replaced_in_metadata():
+    model = build([node("Neg", "x")], {"x": ("batch",)})
+    onnx.helper.set_model_props(model, {"kind": "cats"})
+    assert ac.load(model.SerializeToString().replace(b"cats", b"c\xffts")).metadata == {"kind": "c\ufffdts"}
+    with pytest.raises(ac.ModelError, match="not text"):
+        ac.load(model.SerializeToString().replace(b"batch", b"b\xfftch"))
 
 
 def test_a_size_that_does_not_match_its_data_is_refused():
@@ -165,6 +158,27 @@ def test_a_constant_of_a_terabyte_is_refused(nodes):
     model = build([*nodes, node("Add", "x c")], {"x": (1,)}, stored=stored)
     with pytest.raises(ac.ModelError, match="elements"):
         ac.load(model) if len(nodes) == 1 else ac.Session(model).run([1])
+
+
+@pytest.mark.parametrize(
+    "call", [node("Sub", "x x"), node("Neg", "x"), node("Sign", "x"), node("ReduceSum", "x"), node("MatMul", "x x")]
+)
+def test_arithmetic_on_booleans_is_refused(call):
+    with pytest.raises(ac.ShapeError, match="expects numbers"):
+        ac.Session(build([call], {"x": (2,)}, dtype=onnx.TensorProto.BOOL)).run([True, False])
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [node("Cast", "x", "f", to=7), node("Expand", "f vast", "g"), node("ReduceSum", "g")],
+        [node("Cast", "x", "f", to=2), node("ConvInteger", "f f", pads=[2**24] * 4, strides=[2**24] * 2)],
+    ],
+    ids=lambda nodes: nodes[-1].op_type,
+)
+def test_a_numpy_step_that_would_fill_the_memory_is_refused_with_the_bytes_needed(nodes):
+    with pytest.raises(ac.DeviceError, match=r"needs [\d,]{15,} bytes"):
+        ac.Session(build(nodes, {"x": (1, 1, 1, 1)}, stored={"vast": [2**40]})).run(np.ones((1, 1, 1, 1)))
 
 
 def test_one_error_lists_everything_that_is_missing():

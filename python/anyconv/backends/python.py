@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ShapeError
+from ..errors import DeviceError, ShapeError
 from ..graph import HOST, Array, Block, Node
 from ..ops.primitives.callback import CALLBACK
 from .engine import Address, Engine, Event, Segment, Step
@@ -34,6 +35,11 @@ def claim(node: Node) -> Claim | None:
         kernel = PythonKernel(quiet, str(node.origin), has_state=False)
     else:
         return None
+
+    if (needed := sum(math.prod(edge.shape) * edge.dtype.itemsize for edge in node.inputs)) > HOST.capacity:
+        raise DeviceError(  # the step copies them, with all that a broadcast repeats
+            f"{node.origin} needs {needed:,} bytes for its operands on {HOST.name}, which has {HOST.capacity:,}."
+        )
 
     def emit(builder: Builder) -> None:
         reads = [builder.read(edge) for edge in node.inputs]
@@ -64,7 +70,10 @@ class _PythonSegment(Segment):
         seconds = []
         for kernel, reads, writes in self._steps:
             start = time.perf_counter()
-            results = kernel.function(*[array(view).copy() for view in reads])  # it may keep them; the arena is reused
+            try:
+                results = kernel.function(*[array(view).copy() for view in reads])  # it may keep them
+            except MemoryError as error:
+                raise DeviceError(f"The host cannot allocate the working memory of {kernel.owner}.") from error
             found, planned = [result.shape for result in results], [view.shape for view in writes]
             if found != planned:
                 raise ShapeError(

@@ -18,6 +18,7 @@ MAX_NODES = 200_000  # of a file with its functions inlined; and of a trace, as 
 MAX_NESTING = 64  # of layers in layers, and of functions in functions
 MAX_BRANCHING = 30  # of Ifs in Ifs; protobuf reads little more
 MAX_INLINED_BYTES = 2**26  # that inlining adds to a file
+MAX_TERMS = 256  # of the arithmetic that gives one dynamic size in an export
 MAX_RANK = 32  # as in NumPy's broadcasting
 MAX_ELEMENTS = 2**48  # of any tensor, so that no offset overflows
 MAX_EXTENT = 2**24  # of a kernel, stride, dilation or pad, of the span of a dilated kernel, and of a resized axis
@@ -42,6 +43,10 @@ def require_nesting(who: object, depth: int, kind: str) -> None:
 
 def require_inlined(who: object, nbytes: int) -> None:
     _require(who, "grows by {} bytes or more as functions are inlined", nbytes, MAX_INLINED_BYTES, "inlined bytes")
+
+
+def require_terms(who: object, count: int) -> None:
+    _require(who, "computes a dynamic size from {} terms", count, MAX_TERMS, "a size's terms")
 
 
 def require_rank(who: object, rank: int) -> None:

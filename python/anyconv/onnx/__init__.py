@@ -1,6 +1,6 @@
 """ONNX files, in and out.
 
-    file ─ reader, inlining, opsets, parameters, branches ─> Network ─ model, batching, tail ─> operators on a tape
+    file ─ reader, tensors, inlining, opsets, parameters, branches ─> Network ─ model, batching, tail ─> a tape
     Layer.forward ─ recorder, sizes, probes ─> Network ─ writer, opsets ─> file
 
 The modules that import the onnx package are all behind `reader` and `writer`, which are imported on first use.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,31 +19,20 @@ from onnx import AttributeProto, TensorProto
 
 from ..errors import ModelError, ShapeError, UnsupportedError
 from ..files import PathLike, diagnose, read_file
-from ..graph import HOST, Array, Constant, DType, Edge, Origin, Tape
-from ..graph.arrays import clean, computed_type
-from ..graph.limits import require_nodes, require_rank, require_shape
-from ..layers.ports import Port
+from ..graph import Constant, Edge, Origin, Tape
+from ..graph.limits import require_nodes
 from .branches import nested
 from .inlining import STANDARD_DOMAINS, Inliner, all_nodes
 from .network import Call, Names, Network, in_order
 from .opsets import OLDEST, is_unchanged, upgrade
 from .parameters import with_parameters
 from .support import require_supported
+from .tensors import read_array, read_dtype, read_port, require_room
 
 Source = PathLike | bytes | bytearray | memoryview | onnx.ModelProto
 
-_TYPES: dict[int, DType] = {
-    TensorProto.FLOAT: np.dtype(np.float32),
-    TensorProto.DOUBLE: np.dtype(np.float64),
-    TensorProto.FLOAT16: np.dtype(np.float16),
-    TensorProto.BOOL: np.dtype(np.bool_),
-    **{
-        getattr(TensorProto, f"{kind}{bits}"): np.dtype(f"{kind.lower()}{bits}")
-        for kind in ("INT", "UINT")
-        for bits in (8, 16, 32, 64)
-    },
-}
 _FILLS = frozenset({"ConstantOfShape", "Expand", "Range", "Tile"})
+_FLAGS = frozenset({"keepdims", "noop_with_empty_axes", "sorted"})  # runtimes disagree on any other value
 _TYPE_ATTRIBUTES = {  # integers that stand for element types; but for Cast, 0 says that there is none
     ("Cast", "to"),
     ("DequantizeLinear", "output_dtype"),
@@ -65,13 +54,13 @@ def read(source: Source) -> tuple[Network, dict[str, str]]:
     stored: dict[str, Edge] = {}
     flat = Inliner(model, opset)
     attributes = ((node.name, each.t) for node in flat.nodes for each in node.attribute if each.HasField("t"))
-    _require_room(chain(flat.initializers, attributes))
+    require_room(chain(flat.initializers, attributes))
     for name, tensor in flat.initializers:
         if name in stored:
             raise ModelError(f'The model has two initializers named "{name}".')
-        stored[name] = Constant(_array(tensor, f'Initializer "{name}"', folder))
-    inputs = tuple(_port(value) for value in graph.input if value.name not in stored)
-    outputs = tuple(_port(value) for value in graph.output)
+        stored[name] = Constant(read_array(tensor, f'Initializer "{name}"', folder))
+    inputs = tuple(read_port(value) for value in graph.input if value.name not in stored)
+    outputs = tuple(read_port(value) for value in graph.output)
     if len({port.name for port in inputs}) < len(inputs):
         raise ModelError(f"The model names an input twice: {[port.name for port in inputs]}.")
 
@@ -80,26 +69,17 @@ def read(source: Source) -> tuple[Network, dict[str, str]]:
     network = upgrade(Network(calls, stored, inputs, outputs), opset).up_to(outputs)
     network = require_supported(replace(network, header=_header(model)))
     _try_fills(network)
-    return nested(with_parameters(network)), {entry.key: entry.value for entry in model.metadata_props}
+    metadata = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
+    return nested(with_parameters(network)), metadata
 
 
-def _require_room(tensors: Iterable[tuple[str, TensorProto]]) -> None:
-    """Any number of tensors may name the same bytes of an external file."""
-    needed = 0
-    for name, tensor in tensors:
-        if tensor.data_location == TensorProto.EXTERNAL and tensor.data_type in _TYPES:
-            require_rank(f'"{name}"', len(tensor.dims))
-            needed += max(math.prod(tensor.dims), 0) * computed_type(_TYPES[tensor.data_type]).itemsize
-            if needed > HOST.capacity:
-                raise ModelError(
-                    f'"{name}" brings the external data to {needed:,} bytes; the limit for external '
-                    f"data is the host's memory, {HOST.capacity:,}."
-                )
+def _text(value: str | bytes) -> str:
+    return value if isinstance(value, str) else value.decode(errors="replace")
 
 
 def _header(model: onnx.ModelProto) -> dict[str, Any]:
     header = {name: getattr(model, name) for name in ("doc_string", "domain", "model_version") if model.HasField(name)}
-    return {name: value for name, value in header.items() if not isinstance(value, bytes)}
+    return {name: _text(value) if isinstance(value, bytes) else value for name, value in header.items()}
 
 
 def _try_fills(network: Network) -> None:
@@ -142,6 +122,8 @@ def _parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
     names = [value.name for graph in graphs for value in (*graph.input, *graph.output, *graph.initializer)]
     names += [text for node in nodes for text in (node.name, node.op_type, node.domain, *node.input, *node.output)]
     names += [text for node in nodes for each in node.attribute for text in (each.name, each.ref_attr_name)]
+    ports = (value.type.tensor_type.shape for value in (*model.graph.input, *model.graph.output))
+    names += [size.dim_param for shape in ports for size in shape.dim]
     names += [text for function in model.functions for text in (*function.input, *function.output)]
     if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for what is not UTF-8
         raise damaged("some of its names are not text")
@@ -170,13 +152,18 @@ def _calls(nodes: Iterable[onnx.NodeProto], opset: int, folder: Path | None) -> 
         standard = node.domain in STANDARD_DOMAINS
         op = node.op_type if standard else f"{node.domain}.{node.op_type}"
         call = Call(op, names.fresh(node.name or next(iter(node.output), op)), tuple(node.input), tuple(node.output))
-        # An operator that is unknown or holds a subgraph is refused by name later, together with all others.
-        if standard and onnx.defs.has(op) and op != "If" and not any(each.HasField("g") for each in node.attribute):
+        # An operator that is unknown or is a loop is refused by name later, together with all others.
+        if standard and onnx.defs.has(op) and not _takes_graphs(op):
             _check(node, call, opset)
             attrs = {attribute.name: _attribute(attribute, call, folder) for attribute in node.attribute}
             call = replace(call, attrs={name: value for name, value in attrs.items() if value is not None})
         calls.append(call)
     return calls
+
+
+@cache
+def _takes_graphs(op: str) -> bool:
+    return any(each.type == each.type.GRAPH for each in onnx.defs.get_schema(op).attributes.values())
 
 
 def _check(node: onnx.NodeProto, call: Call, opset: int) -> None:
@@ -206,42 +193,11 @@ def _attribute(attribute: AttributeProto, call: Call, folder: Path | None) -> An
         raise ModelError(f'{call} takes "{attribute.name}" from a function, but is not in one.')
     value = onnx.helper.get_attribute_value(attribute)
     if (call.op, attribute.name) in _TYPE_ATTRIBUTES:
-        return _dtype(value, str(call)) if value or call.op == "Cast" else None
+        return read_dtype(value, str(call)) if value or call.op == "Cast" else None
+    if attribute.name in _FLAGS and value not in (0, 1):
+        raise ModelError(f'{call} needs 0 or 1 as "{attribute.name}", got {value}.')
     if attribute.type == AttributeProto.STRINGS:
-        return [each.decode(errors="replace") for each in value]
+        return list(map(_text, value))
     if isinstance(value, TensorProto):
-        return _array(value, str(call), folder)
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def _dtype(code: int, what: str) -> DType:
-    if code in _TYPES:
-        return _TYPES[code]
-    if not code or code not in TensorProto.DataType.values():
-        raise ModelError(f"{what} has no valid element type.")
-    raise UnsupportedError(f"{what} has the type {TensorProto.DataType.Name(code).lower()}, which is not supported.")
-
-
-def _array(tensor: TensorProto, what: str, folder: Path | None) -> Array:
-    dtype = _dtype(tensor.data_type, what)
-    if any(size < 0 for size in tensor.dims):
-        raise ModelError(f"{what} has the impossible shape {tuple(tensor.dims)}.")
-    require_shape(what, tensor.dims)
-    if tensor.data_location == TensorProto.EXTERNAL and folder is None:
-        raise ModelError(f"{what} lies in an external data file. Load the model by its path, so that it can be found.")
-    try:
-        array = onnx.numpy_helper.to_array(tensor, str(folder or ""))
-    except (onnx.checker.ValidationError, ValueError, TypeError, OSError) as error:
-        raise ModelError(f"{what}, of shape {tuple(tensor.dims)}, cannot be read: {error}") from None
-    return clean(array, computed_type(dtype))
-
-
-def _port(value: onnx.ValueInfoProto) -> Port:
-    kind = value.type.WhichOneof("value")
-    if kind not in (None, "tensor_type"):
-        raise UnsupportedError(f'"{value.name}" is a {str(kind).removesuffix("_type")}; only tensors are supported.')
-    declared = value.type.tensor_type
-    require_rank(f'"{value.name}"', len(declared.shape.dim))
-    sizes = tuple(size.dim_value if size.dim_value > 0 else size.dim_param or None for size in declared.shape.dim)
-    dtype = _dtype(declared.elem_type, f'"{value.name}"') if declared.elem_type else None
-    return Port(value.name, sizes if declared.HasField("shape") else None, dtype)
+        return read_array(value, str(call), folder)
+    return _text(value) if isinstance(value, bytes) else value

@@ -14,17 +14,18 @@ from typing import Any
 import numpy as np
 
 from ..graph import FLOAT, INT, Array
+from ..graph.limits import MAX_RANK
 
-_SMALL, _LARGE = 2**10, 2**28  # elements
+_SMALL, _LARGE = 2**10, 2**24  # elements
 
 
 def _non_zero(x: Array) -> Array | None:
-    return x.nonzero()[0][None] if x.ndim == 1 else None
+    return x.nonzero()[0][None] if x.ndim == 1 and x.size <= _LARGE else None
 
 
 def _gather(x: Array, indices: Array, *, axis: int = 0) -> Array | None:
     is_usual = x.size and indices.dtype == INT and x.size // x.shape[axis] * indices.size <= _LARGE
-    return x.take(indices, axis) if is_usual else None
+    return x.take(indices, axis) if is_usual and x.ndim + indices.ndim <= MAX_RANK else None
 
 
 def _gather_rows(x: Array, indices: Array, *, batch_dims: int = 0) -> Array | None:
@@ -33,12 +34,12 @@ def _gather_rows(x: Array, indices: Array, *, batch_dims: int = 0) -> Array | No
 
 def _reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array | None:
     sizes = shape.tolist()
-    return x.reshape(sizes) if 0 not in sizes and min(sizes) >= -1 else None
+    return x.reshape(sizes) if len(sizes) <= MAX_RANK and 0 not in sizes and min(sizes) >= -1 else None
 
 
 def _unsqueeze(x: Array, axes: Array) -> Array | None:
     (axis,) = axes.tolist()
-    return x[(slice(None),) * axis + (None, ...)] if axis >= 0 else None
+    return x[(slice(None),) * axis + (None, ...)] if 0 <= axis <= x.ndim < MAX_RANK else None
 
 
 def _squeeze(x: Array, axes: Array) -> Array:
@@ -47,7 +48,12 @@ def _squeeze(x: Array, axes: Array) -> Array:
 
 
 def _arithmetic(function: Callable[[Array, Array], Array], a: Array, b: Array) -> Array | None:
-    return function(a, b) if a.dtype == b.dtype in (FLOAT, INT) and a.size * b.size <= _LARGE else None
+    is_small = a.size * b.size <= _LARGE or a.shape == b.shape
+    return function(a, b) if a.dtype == b.dtype in (FLOAT, INT) and is_small else None
+
+
+def _concat(*pieces: Array, axis: int) -> Array | None:
+    return np.concatenate(pieces, axis, casting="no") if sum([each.size for each in pieces]) <= _LARGE else None
 
 
 def _transpose(x: Array, *, perm: Sequence[int]) -> Array | None:
@@ -55,10 +61,14 @@ def _transpose(x: Array, *, perm: Sequence[int]) -> Array | None:
 
 
 def _least(x: Array, *, keepdims: int = 1) -> Array | None:
-    return np.array(min(x.tolist()), INT) if x.ndim == 1 and x.dtype == INT and not keepdims else None
+    return (
+        np.array(min(x.tolist()), INT) if x.ndim == 1 and x.size <= _SMALL and x.dtype == INT and not keepdims else None
+    )
 
 
 def _full(shape: Array, *, value: Array) -> Array | None:
+    if shape.size > MAX_RANK:
+        return None
     sizes = shape.tolist()
     count = math.prod(sizes)
     return value.repeat(count).reshape(sizes) if count <= _SMALL and value.size == 1 and min(sizes) >= 0 else None
@@ -76,7 +86,7 @@ def _top(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 
 
 SHORTCUTS: dict[str, Callable[..., Any]] = {
     "Add": partial(_arithmetic, np.add),
-    "Concat": lambda *pieces, axis: np.concatenate(pieces, axis, casting="no"),
+    "Concat": _concat,
     "ConstantOfShape": _full,
     "Gather": _gather,
     "GatherND": _gather_rows,

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..graph import subject
+from ..graph.limits import require_terms
+
 
 class Formula(NamedTuple):
     """("axis", tensor name, index), or the name of a function in `operator` and its operands."""
@@ -61,7 +64,9 @@ def _arithmetic(op: str, *, reflected: bool = False) -> Callable[[Size, Any], An
             return NotImplemented
         left, right = (other, self) if reflected else (self, other)
         value = getattr(operator, op)(int(left), int(right))
-        return Size(value, Formula(op, formula_of(left), formula_of(right)), self.judge)
+        terms = self.terms + (other.terms if isinstance(other, Size) else 1)
+        require_terms(subject(), terms)
+        return Size(value, Formula(op, formula_of(left), formula_of(right)), self.judge, terms)
 
     return method
 
@@ -80,10 +85,11 @@ class Size(int):
 
     formula: Formula
     judge: Judge
+    terms: int  # axes and numbers in the formula
 
-    def __new__(cls, value: int, formula: Formula, judge: Judge) -> Size:
+    def __new__(cls, value: int, formula: Formula, judge: Judge, terms: int = 1) -> Size:
         size = super().__new__(cls, value)
-        size.formula, size.judge = formula, judge
+        size.formula, size.judge, size.terms = formula, judge, terms
         return size
 
     __add__, __radd__ = _arithmetic("add"), _arithmetic("add", reflected=True)

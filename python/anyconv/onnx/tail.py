@@ -12,6 +12,7 @@ import numpy as np
 
 from ..graph import Array, Constant, Edge, Node, Origin, current_tape
 from ..graph.deferred import TAIL, Deferred
+from ..graph.limits import UNCOUNTED_BYTES
 from .branches import KEYS, Branch, holds
 from .network import Call
 from .recorder import Recorder
@@ -85,11 +86,18 @@ class _Script:
 
     def __call__(self, *given: Array) -> list[Array]:
         arrays: list[Any] = [*given, *self._start[len(given) :]]
+        tape = current_tape()
         with np.errstate(all="ignore"):
             for shortcut, function, read, written, spent in self._steps:
                 try:
                     found = shortcut and shortcut(*read(arrays))
-                except (ValueError, TypeError, LookupError):  # a rarer case, or a fault that the operator will describe
+                except (
+                    ValueError,
+                    TypeError,
+                    LookupError,
+                    OverflowError,
+                    MemoryError,
+                ):  # the operator will describe it
                     found = None
                 if found is None:
                     arrays[written] = function(*read(arrays))
@@ -97,6 +105,8 @@ class _Script:
                     arrays[written] = found
                 else:
                     arrays[written.start] = found
+                    if found.nbytes > UNCOUNTED_BYTES:
+                        tape.folded.add("The model", found)
                 for slot in spent:
                     arrays[slot] = None
         return [arrays[slot] for slot in self._outputs]

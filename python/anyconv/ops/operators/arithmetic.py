@@ -9,7 +9,7 @@ from ...graph import BOOL, FLOAT, Edge, as_edge, operator, shape_error
 from ..primitives import scalar
 from ..primitives.transcendental import EXPM1, LOG1P
 from .casts import converted
-from .checks import require_float, require_same_type
+from .checks import require_float, require_numbers, require_same_type
 
 
 def _register(name: str, function: scalar.Function, check: Callable[..., None]) -> None:
@@ -27,6 +27,10 @@ for _name, _function in {
     "Mul": scalar.MUL,
     "Div": scalar.DIV,
     "Neg": scalar.NEG,
+}.items():
+    _register(_name, _function, require_numbers)
+
+for _name, _function in {
     "Abs": scalar.ABS,
     "Less": scalar.LESS,
     "LessOrEqual": scalar.LESS_EQUAL,
@@ -78,7 +82,7 @@ def minimum(*inputs: Edge) -> Edge:
 
 @operator("Sum")
 def add_all(*inputs: Edge) -> Edge:
-    require_same_type(*inputs)
+    require_numbers(*inputs)
     return reduce(scalar.ADD, inputs)
 
 
@@ -90,6 +94,7 @@ def mean_of_all(*inputs: Edge) -> Edge:
 
 @operator("Sign")
 def sign(x: Edge) -> Edge:
+    require_numbers(x)
     zero, one = as_edge(0, x.dtype), as_edge(1, x.dtype)
     rest = scalar.WHERE(scalar.EQUAL(x, zero), zero, x)  # a NaN stays
     return scalar.WHERE(scalar.LESS(zero, x), one, scalar.WHERE(scalar.LESS(x, zero), scalar.NEG(one), rest))
@@ -109,6 +114,7 @@ def ceil(x: Edge) -> Edge:
 
 @operator("Pow")
 def pow_(base: Edge, exponent: Edge) -> Edge:
+    require_numbers(base)
     known = scalar.single_value(exponent) if scalar.broadcast_shape(base.shape, exponent.shape) == base.shape else None
     if known in (1, 2, 3):
         return reduce(scalar.MUL, [base] * int(known or 1))
@@ -120,7 +126,7 @@ def pow_(base: Edge, exponent: Edge) -> Edge:
 
 @operator("Mod")
 def mod(a: Edge, b: Edge, *, fmod: int = 0) -> Edge:
-    require_same_type(a, b)
+    require_numbers(a, b)
     return scalar.REMAINDER(a, b, fmod=bool(fmod))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ...graph import (
+    BOOL,
     FLOAT,
     Array,
     Constant,
@@ -34,6 +35,13 @@ def require_float(*edges: Edge | None) -> None:
 def require_same_type(*edges: Edge) -> None:
     if any(edge.dtype != edges[0].dtype for edge in edges):
         raise shape_error(f"expects operands of one type, got {', '.join(str(edge.dtype) for edge in edges)}.")
+
+
+def require_numbers(*edges: Edge) -> None:
+    """Of one type, which is not bool."""
+    require_same_type(*edges)
+    if edges[0].dtype == BOOL:
+        raise shape_error("expects numbers, got bool.")
 
 
 def require_images(x: Edge, spatial: int, channels: int | None = None) -> None:

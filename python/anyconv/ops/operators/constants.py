@@ -8,7 +8,7 @@ import numpy as np
 
 from ...graph import FLOAT, INT, Array, Constant, Edge, operator, shape_error, subject
 from ...graph.limits import require_constant
-from .checks import require_same_type, sizes_in, values
+from .checks import require_numbers, sizes_in, values
 
 
 @operator("Shape")
@@ -33,7 +33,7 @@ def full(shape: Edge, *, value: Array | None = None) -> Edge:
 
 @operator("Range")
 def arange(start: Edge, limit: Edge, delta: Edge) -> Edge:
-    require_same_type(start, limit, delta)
+    require_numbers(start, limit, delta)
     arrays = [values(start, "start"), values(limit, "limit"), values(delta, "step")]
     if any(array.size != 1 for array in arrays) or not arrays[2].all():
         raise shape_error(f"needs three numbers and a step other than 0, got {list(map(str, arrays))}.")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...graph import Edge, operator, shape_error
 from ..primitives.views import along, permute, reshape, take
-from .checks import require_same_type
+from .checks import require_numbers
 from .linear import matmul
 from .reductions import total
 
@@ -64,7 +64,7 @@ def _contracted(a: _Operand, b: _Operand, wanted: set[str]) -> _Operand:
 
 @operator("Einsum")
 def einsum(*inputs: Edge, equation: str) -> Edge:
-    require_same_type(*inputs)
+    require_numbers(*inputs)
     text = equation.replace(" ", "")
     left, arrow, right = text.partition("->")
     terms = left.split(",")

@@ -13,7 +13,7 @@ from ...errors import ShapeError
 from ...graph import FLOAT, INT, Array, Constant, Edge, Node, as_edge, current_tape, operator, shape_error, subject
 from ...graph import axis as from_front
 from ...graph.arrays import unbroadcast
-from ...graph.limits import MAX_NODES, require_constant
+from ...graph.limits import MAX_NODES, MAX_TABLE, require_constant, require_rank
 from ..primitives import views
 from ..primitives.indexing import GATHER, MAX_FLOAT_INDEX, REDUCTIONS, SCATTER, resized, scatter_add
 from ..primitives.scalar import CAST, EQUAL, WHERE, function, number
@@ -44,6 +44,8 @@ def check_early(edge: Edge, check: Callable[[Array], None]) -> None:
     tape, path = current_tape(), list[Node]()
     while (node := tape.writers.get(edge)) is not None:
         if node.op not in (*views.VIEWS, CAST) or len(path) == _MOST_VIEWS:
+            return None
+        if node.op is views.BROADCAST and math.prod(edge.shape) > MAX_TABLE:
             return None
         edge, path = node.inputs[0], [node, *path]
 
@@ -90,6 +92,7 @@ def _spread(indices: Edge, axis: int, rank: int) -> Edge:
 @operator("Gather")
 def gather(x: Edge, indices: Edge, *, axis: int = 0) -> Edge:
     index = from_front(axis, x.ndim)
+    require_rank(subject(), x.ndim - 1 + indices.ndim)
     require_indices(indices, x.shape[index])
     if isinstance(x, Constant) and isinstance(indices, Constant):
         require_constant(subject(), x.array.size // max(x.shape[index], 1) * indices.array.size, x.dtype, x.array)

@@ -6,15 +6,13 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
-from ...graph import FLOAT, Constant, DType, Edge, operator, shape_error
+from ...graph import FLOAT, DType, Edge, as_edge, operator, shape_error
 from ..primitives import MATMUL
 from ..primitives.integers import EXACT_MATMUL
 from ..primitives.scalar import ADD, broadcast_shape
 from ..primitives.views import broadcast, permute, reshape
 from .casts import converted
-from .checks import require_same_type
+from .checks import require_numbers
 
 
 def multiply(primitive: Callable[[Edge, Edge], Edge], a: Edge, b: Edge, dtype: DType) -> Edge:
@@ -25,7 +23,7 @@ def multiply(primitive: Callable[[Edge, Edge], Edge], a: Edge, b: Edge, dtype: D
     shape = batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
     depth, columns = a.shape[-1], b.shape[-1] if b.ndim > 1 else 1
     if depth == 0:
-        return Constant(np.zeros(shape, dtype))
+        return broadcast(as_edge(0, dtype), shape)
     if math.prod(b.shape[:-2]) == 1:  # one matrix for the whole batch: a single, taller product
         tall = reshape(a, (1, math.prod(a.shape[:-1]), depth))
         return reshape(primitive(tall, reshape(b, (1, depth, columns))), shape)
@@ -37,7 +35,7 @@ def multiply(primitive: Callable[[Edge, Edge], Edge], a: Edge, b: Edge, dtype: D
 
 @operator("MatMul")
 def matmul(a: Edge, b: Edge) -> Edge:
-    require_same_type(a, b)
+    require_numbers(a, b)
     return multiply(MATMUL if a.dtype == FLOAT else partial(EXACT_MATMUL, dtype=a.dtype), a, b, a.dtype)
 
 
@@ -53,7 +51,7 @@ def linear(
     transB: int = 0,  # noqa: N803
 ) -> Edge:
     """From opset 29 on, `a` may have any number of axes."""
-    require_same_type(a, b, *([] if c is None else [c]))
+    require_numbers(a, b, *([] if c is None else [c]))
     if not a.shape or b.ndim != 2:
         raise shape_error(f"expects two matrices, got shapes {a.shape} and {b.shape}.")
     y: Edge = matmul(a.transpose(-1, -2) if transA and a.ndim > 1 else a, permute(b, (1, 0)) if transB else b)

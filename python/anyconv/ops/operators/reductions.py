@@ -15,7 +15,7 @@ from ..primitives.scalar import ABS, ADD, DIV, EQUAL, EXP, LOG, MAXIMUM, MINIMUM
 from ..primitives.transcendental import LOG1P
 from ..primitives.views import along, broadcast, concat, reshape, take
 from .casts import converted
-from .checks import distinct_axes, integers, require_float
+from .checks import distinct_axes, integers, require_float, require_numbers
 from .logic import negated
 
 Axes = tuple[int, ...]
@@ -99,6 +99,8 @@ def _in_floats(reduction: Reduction) -> Reduction:
 
 def _register(name: str, label: str, reduction: Reduction) -> None:
     def lower(x: Edge, axes: Edge | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Edge:
+        if reduction not in (largest, smallest):
+            require_numbers(x)
         listed = [] if axes is None else sorted(distinct_axes(integers(axes, "axes"), x.ndim))
         chosen = listed if listed or noop_with_empty_axes else range(x.ndim)
         x = Constant(np.zeros(x.shape, x.dtype)) if 0 in x.shape else x
@@ -131,6 +133,7 @@ def _running(
     combine: Callable[[Edge, Edge], Edge], neutral: float, x: Edge, axis: Edge, exclusive: int = 0, reverse: int = 0
 ) -> Edge:
     """Each round doubles the stretch that every position has combined, so a long axis takes few."""
+    require_numbers(x)
     listed = integers(axis, "axis")
     if len(listed) != 1:
         raise shape_error(f"needs one axis, got {listed}.")

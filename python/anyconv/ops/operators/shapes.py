@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from itertools import accumulate, pairwise
 from typing import Any, cast
 
 import numpy as np
 
 from ...graph import Constant, Edge, operator, shape_error, subject
 from ...graph import axis as from_front
-from ...graph.limits import require_constant, require_rank, require_shape, require_table
+from ...graph.limits import MAX_NODES, require_constant, require_rank, require_shape, require_table
 from ..primitives import views
 from ..primitives.scalar import broadcast_shape
 from .checks import distinct_axes, integers, require_same_type, sizes_in, values
@@ -89,6 +90,24 @@ def slice_(x: Edge, starts: Edge, ends: Edge, axes: Edge | None = None, steps: E
         # Going backwards, ONNX clamps a start before the first element to it, where Python gives nothing.
         region[axis] = region[axis][max(start, -x.shape[axis]) : end : step]
     return views.take(x, tuple(region))
+
+
+@operator("Split")
+def split(x: Edge, sizes: Edge | None = None, *, axis: int = 0, num_outputs: int = 0) -> tuple[Edge, ...]:
+    index = from_front(axis, x.ndim)
+    total = x.shape[index]
+    if sizes is not None:
+        lengths = integers(sizes, "sizes")
+    elif 1 <= num_outputs <= MAX_NODES:
+        length = -(-total // num_outputs)
+        lengths = [length] * (num_outputs - 1) + [total - length * (num_outputs - 1)]
+    else:
+        raise shape_error(f"cannot split axis {axis} of shape {x.shape} into {num_outputs} parts.")
+    if sum(lengths) != total or min(lengths, default=-1) < 0:
+        raise shape_error(f"cannot split axis {axis} of shape {x.shape} into parts of {tuple(lengths)}.")
+    return tuple(
+        views.take(x, views.along(x.shape, index, range(*ends))) for ends in pairwise([0, *accumulate(lengths)])
+    )
 
 
 @operator("Concat")

@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from ...graph import INT, Array, DType, Edge, Primitive, Spec
+from ...errors import DeviceError
+from ...graph import HOST, INT, Array, DType, Edge, Primitive, Spec, subject
 from ..window import Window
 
 
@@ -49,13 +50,18 @@ def _top_spec(x: Edge, *, axes: tuple[int], count: int, largest: bool) -> Spec:
     return Spec(tuple(count if axis in axes else size for axis, size in enumerate(x.shape)), INT)
 
 
+def _convolved(x: Edge, weight: Edge, *, window: Window, groups: int, dtype: DType) -> Spec:
+    """NumPy stores the padded image and all its patches."""
+    padded = math.prod(map(sum, zip(window.pad_begin, window.input, window.pad_end, strict=True)))
+    count = math.prod(x.shape[:2]) * max(padded, window.taps * math.prod(window.output))
+    if (needed := count * INT.itemsize) > HOST.capacity:
+        raise DeviceError(f"{subject()} needs {needed:,} bytes for its patches, and the host has {HOST.capacity:,}.")
+    return Spec((x.shape[0], weight.shape[0], *window.output), dtype)
+
+
 # As MATMUL and CONV, for whole numbers of any type. The sums wrap around to the attribute `dtype`.
 EXACT_MATMUL = Primitive("exact_matmul", lambda a, b, *, dtype: Spec((*a.shape[:2], b.shape[2]), dtype), None, _product)
-EXACT_CONV = Primitive(
-    "exact_conv",
-    lambda x, weight, *, window, groups, dtype: Spec((x.shape[0], weight.shape[0], *window.output), dtype),
-    evaluate=_convolve,
-)
+EXACT_CONV = Primitive("exact_conv", _convolved, evaluate=_convolve)
 # (x) -> the positions of the `count` largest or smallest values along one axis, in order. Of equal values the earlier
 # comes first, and a NaN counts as infinity.
 TOP = Primitive("top", _top_spec, evaluate=_top)
