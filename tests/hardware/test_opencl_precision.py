@@ -103,3 +103,22 @@ def test_the_tuner_does_not_take_rounding_before_a_tanh_for_a_fault(tmp_path, mo
     model = ac.Sequential(ac.layers.Conv2d(2048, 32, 1), ac.layers.Tanh())
     ac.Session(model, "opencl", precision="fp16").tune_kernels(normal(1, 2048, 8, 8), effort=1)
     assert list(tmp_path.glob("tuning/*.json"))
+
+
+@pytest.mark.usefixtures("quick_builds")
+def test_fp16_correlates_with_some_of_a_feature_maps_channels():
+    """As a Siamese tracker does. The filter then lies in halves, with gaps between its pixels."""
+
+    class Tracker(ac.Layer):
+        def __init__(self):
+            super().__init__()
+            self.first, self.head = ac.layers.Conv2d(4, 8, 1), ac.layers.Conv2d(8, 4, 1)
+
+        def forward(self, x):
+            features = self.first(x)
+            return ac.ops.conv2d(x, features[:, :4]) / 12, self.head(features)
+
+    model = Tracker()
+    found = ac.Session(model, "opencl", backend="libdnn", precision="fp16").run(X)
+    for result, expected in zip(found, ac.Session(model).run(X), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=0, atol=5e-3)

@@ -90,7 +90,7 @@ def test_tf32_rounds_without_bias_and_keeps_a_nan(on_matrix_units):
         assert abs(errors[0, 1:].mean()) < 1e-4  # cutting both operands off gives -7e-4
 
 
-@pytest.mark.parametrize(("case", "skew"), [("3x3", 1), ("depthwise, stride 2", 0)])
+@pytest.mark.parametrize(("case", "skew"), [("3x3", 1), ("3x3", 4), ("depthwise, stride 2", 0)])
 def test_without_matrix_units_fp16_halves_the_storage(engine, case, skew):
     node, values, expected = convolution(CONV, CASES[case])
     lowered = limited(engine, matrix_units=None, precision="fp16")

@@ -54,7 +54,8 @@ def _forward(limits: Limits, node: Node, surroundings: Surroundings) -> Product:
 
     def read(builder: Builder) -> Operands:
         if dtype == HALF or in_channels > node.inputs[1].shape[1]:
-            x, weight = (read_widened(builder, edge, dtype) for edge in node.inputs[:2])
+            x = read_widened(builder, node.inputs[0], dtype)
+            weight = read_widened(builder, node.inputs[1], dtype, is_weight=True)
         else:
             x, weight = builder.read(node.inputs[0], Layout.IMAGE), read_weight(builder, node.inputs[1])
         if _is_pointwise(window):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ....graph import DType, Edge
 from ... import Builder, View
+from ...view import CHANNELS_LAST
 from ..expression import storage
 from ..launchers import CLCudaAPIKernelLauncher
 from ..limits import ceil_div
@@ -15,10 +16,14 @@ def widened(channels: int) -> int:
     return ceil_div(channels, 4) * 4
 
 
-def read_widened(builder: Builder, edge: Edge, dtype: DType) -> View:
-    """The edge in this type, channels-last and aligned, with zeros after its channels up to a multiple of four."""
+def read_widened(builder: Builder, edge: Edge, dtype: DType, *, is_weight: bool = False) -> View:
+    """The edge in this type, channels-last and aligned, with zeros after its channels up to a multiple of four.
+
+    An image may have gaps between its pixels, but a weight may not.
+    """
     view = builder.read(edge)
-    if view.dtype == dtype and view.is_image() and image_width(view) == 4:
+    is_laid_out = view.is_dense(CHANNELS_LAST) if is_weight else view.is_image()
+    if view.dtype == dtype and is_laid_out and image_width(view) == 4:
         return view
     batch, channels, height, width = view.shape
     result = builder.scratch((batch, height, width, widened(channels)), dtype).permuted((0, 3, 1, 2))
