@@ -3,7 +3,7 @@
 import gc
 import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 
 import numpy as np
 import pyopencl as cl
@@ -58,6 +58,17 @@ def test_what_is_dropped_during_another_threads_call_is_released_after_it(device
         other.submit(blocks.clear).result()
         assert buffer.reference_count == references
     assert buffer.reference_count == references - 1
+
+
+def test_reading_an_output_from_the_device_waits_for_other_threads_calls(device):
+    """Or NVIDIA's driver crashes, within seconds of eight threads doing so."""
+    output = ac.Session(model(), device).run(X, on_device=True)
+    with ThreadPoolExecutor(1) as other:
+        with device._path().space.exclusive():
+            device.queue.finish()
+            read = other.submit(output[1:].get)
+            assert not wait([read], 0.05).done
+        assert_close(read.result(), on_host()[1:])
 
 
 def test_a_block_that_a_finalizer_revives_keeps_its_memory(device):

@@ -35,6 +35,17 @@ class Memory:
         self.buffer, self.serial, self.token = buffer, next(_serials), token
 
 
+def _array_type(space: OpenCLSpace) -> type[pyopencl.array.Array]:
+    """An output's `get` is a call into the driver too, made by a caller who does not have the lock."""
+
+    class Output(pyopencl.array.Array):
+        def get(self, *arguments: Any, **options: Any) -> Any:
+            with space.exclusive():
+                return super().get(*arguments, **options)
+
+    return Output
+
+
 class OpenCLSpace(Space):
     """Everything that touches these blocks goes through `queue`, in order. So none needs an event of its own."""
 
@@ -46,6 +57,7 @@ class OpenCLSpace(Space):
         self.queue = context.queues[device].compute
         self._lock = threading.RLock()
         self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self.queue))
+        self._array_type = _array_type(self)
         self._template = functools.lru_cache(maxsize=64)(self._describe)
         self._held: dict[int, Sequence[cl.Buffer | Kernel]] = {}
         self._dropped: deque[cl.Buffer | Kernel] = deque()
@@ -53,7 +65,7 @@ class OpenCLSpace(Space):
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """For calls into the driver. NVIDIA's crashes if threads make kernels and buffers side by side."""
+        """For calls into the driver. NVIDIA's crashes if threads copy arrays and make kernels side by side."""
         with driver_calls(self.name), self._lock:
             yield
         if self._dropped:
@@ -118,7 +130,7 @@ class OpenCLSpace(Space):
 
     def _describe(self, shape: Shape, dtype: DType) -> pyopencl.array.Array:
         """An array without memory. Making another like it skips checks that cost as much as several launches."""
-        return pyopencl.array.Array(self.queue, shape, dtype, allocator=self._pool, data=object())
+        return self._array_type(self.queue, shape, dtype, allocator=self._pool, data=object())
 
     def holds(self, array: object) -> bool:
         """Only on this queue is an array safe from being written before the kernels have read it."""
