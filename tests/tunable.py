@@ -1,4 +1,4 @@
-"""A network with each kind of node that inference can tune. It must not change: stored/tuning has its results."""
+"""A network with each kind of node that inference can tune. It must not change: stored/0.1/tuning has its results."""
 
 import numpy as np
 

@@ -15,7 +15,7 @@ from anyconv.compiler import tunings
 from placements import opencl_device
 from tunable import choices, network
 
-STORED = Path(__file__).parents[1] / "stored"
+STORED = Path(__file__).parents[1] / "stored" / "0.1"
 
 
 def processor(monkeypatch):
