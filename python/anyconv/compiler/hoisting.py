@@ -16,7 +16,7 @@ from ..graph import Block, State, Value
 from .entry import Entry, steady_and_changing
 from .routine import Routine
 
-_LONGEST_RECIPE = 256  # steps
+_LONGEST_RECIPE = 512  # steps
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class Residents:
     def __init__(self, entries: Sequence[Entry], sources: Mapping[Buffer, State | Value], per_run: set[Buffer]) -> None:
         stateful = {view.buffer for entry in entries if _has_state(entry.step) for view in entry.step.writes}
         self._hoisted, self.remaining = steady_and_changing(entries, per_run | stateful)
-        if too_long := _long_recipes(self._hoisted):
+        if len(self._hoisted) > _LONGEST_RECIPE and (too_long := _long_recipes(self._hoisted)):
             self._hoisted, self.remaining = steady_and_changing(entries, per_run | stateful | too_long)
         self._sources = sources
         self.states = list(dict.fromkeys(source for source in sources.values() if isinstance(source, State)))

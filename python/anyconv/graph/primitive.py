@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -42,26 +43,31 @@ class Primitive:
         tape.applied += 1
         if tape.applied > MAX_NODES:
             require_nodes(tape.origin, tape.applied)
-        for spec in (inferred,) if isinstance(inferred, Spec) else inferred:
+        specs = [inferred] if isinstance(inferred, Spec) else inferred
+        for spec in specs:
             require_shape(tape.origin, spec.shape)
-        if isinstance(inferred, Spec) and 0 in inferred.shape:  # so no kernel ever meets an empty tensor
-            return (Constant(np.zeros(*inferred)),)
-        if isinstance(inferred, Spec) and self.evaluate is not None and isinstance(inputs[0], Constant):
-            arrays = [edge.array for edge in inputs if isinstance(edge, Constant)]
-            if len(arrays) == len(inputs):
-                require_constant(tape.origin, math.prod(inferred.shape), inferred.dtype, *arrays)
+        is_known = not inputs or (isinstance(inputs[0], Constant) and all(isinstance(x, Constant) for x in inputs))
+        if is_single := specs is not inferred:
+            shape, dtype = specs[0]
+            if 0 in shape:  # so no kernel ever meets an empty tensor
+                return (Constant(np.zeros(shape, dtype)),)
+            if is_known and self.evaluate is not None:
+                arrays = [edge.array for edge in inputs if isinstance(edge, Constant)]
+                require_constant(tape.origin, math.prod(shape), dtype, *arrays)
                 with np.errstate(all="ignore"):
-                    return (Constant(np.asarray(self.evaluate(*arrays, **attrs), inferred.dtype)),)
-        if self.expand is not None and all(isinstance(edge, Constant) for edge in inputs):
+                    return (Constant(np.asarray(self.evaluate(*arrays, **attrs), dtype)),)
+        if is_known and self.expand is not None:
             expanded = self.expand(*inputs, **attrs)
             return (expanded,) if isinstance(expanded, Edge) else tuple(expanded)
-        outputs = (Edge(*inferred),) if isinstance(inferred, Spec) else tuple(Edge(*spec) for spec in inferred)
+        outputs = tuple(starmap(Edge, specs))
         node = Node(self, inputs, outputs, attrs, tape.origin, (tape.label or self.name,))
         if tape.compute is not None:
             return tape.compute(node)
         tape.nodes.append(node)
         for edge in outputs:
             tape.writers[edge] = node
+        if is_single:
+            return outputs
         return tuple(Constant(np.zeros(edge.shape, edge.dtype)) if 0 in edge.shape else edge for edge in outputs)
 
     def __repr__(self) -> str:
