@@ -1,4 +1,5 @@
 import itertools
+import time
 
 import numpy as np
 import pyopencl as cl
@@ -93,6 +94,21 @@ def test_a_large_upload_crosses_the_bus_while_the_compute_queue_is_busy(hardware
         busy.set_status(cl.command_execution_status.COMPLETE)
     np.testing.assert_array_equal(arrived, data)
     np.testing.assert_array_equal(engine.space.download(room, data.shape, FLOAT), data)
+
+
+def test_the_compute_queue_waits_for_an_upload_that_is_late(engine):
+    data = np.zeros(300_000, np.float32)
+    segment, room = copies(engine, data.size, [HOST, engine.space]), engine.space.allocate(data.nbytes)
+    segment.run(segment.bind([]), [Block(data), room], [])  # leaves a staging buffer with other values
+    engine.space.finish()
+    late = cl.UserEvent(engine.context.context)
+    cl.enqueue_barrier(engine.context.queues[engine.device].transfer, wait_for=[late])
+    try:
+        segment.run(segment.bind([]), [Block(data + 1), room], [])
+        time.sleep(0.1)  # for a queue that does not wait to copy the old values
+    finally:
+        late.set_status(cl.command_execution_status.COMPLETE)
+    assert engine.space.download(room, data.shape, FLOAT).all()
 
 
 def test_a_segment_follows_its_blocks_to_other_buffers_and_to_unaligned_offsets(engine):
