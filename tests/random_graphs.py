@@ -311,6 +311,7 @@ _STEPS = (
     *(_Builder.bottleneck, _Builder.bottleneck, _Builder.dense_block, _Builder.exported_layer),
     _Builder.spelled_normalization,
 )
+_CHAINS = (_Builder.bottleneck,) * 15
 
 
 def random_graph(seed, steps=12):
@@ -318,13 +319,16 @@ def random_graph(seed, steps=12):
     builder = _Builder(seed)
     sizes = builder.pick([(1, 30, 1), (1, 14, 2), (1, 14, 2), (6, 24, 2), (6, 24, 2), (1, 6, 3)])
     shape = (builder.between(1, 3), builder.pick(CHANNELS[:9]), *builder.between(*sizes))
+    options = _STEPS
+    if seed % 5 == 4:  # a chain needs many rows for each thread
+        shape, options = (*shape[:2], builder.between(30, 70), builder.between(1, 6)), _STEPS + _CHAINS
     inputs = [f"x{index}" for index in range(builder.between(1, 2))]
     builder.shapes |= dict.fromkeys(inputs, shape)
     builder.tensors += inputs
     while len(builder.tensors) < len(inputs) + steps:
         x, before = builder.pick(builder.tensors[-builder.pick((1, 1, 3, 99)) :]), len(builder.nodes)
         try:
-            found = builder.pick(_STEPS)(builder, x, builder.shapes[x])
+            found = builder.pick(options)(builder, x, builder.shapes[x])
         except _Unfit:
             del builder.nodes[before:]
         else:
