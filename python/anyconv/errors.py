@@ -30,6 +30,10 @@ class UnwritableFileError(Error, OSError):
     """A file cannot be written, and is as it was."""
 
 
+class MissingFolderError(UnwritableFileError, FileNotFoundError):
+    """The folder for a new file is not there."""
+
+
 class UnsupportedError(Error, NotImplementedError):
     """The request is valid, but anyconv or the chosen backend cannot carry it out."""
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .errors import DeviceError, MissingFileError, UnreadableFileError, UnwritableFileError
+from .errors import DeviceError, MissingFileError, MissingFolderError, UnreadableFileError, UnwritableFileError
 from .system import flush_to_disk, replace_file, usable_memory
 
 PathLike = str | os.PathLike[str]
@@ -37,18 +37,23 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
         else:
             yield from _replacing(Path(os.path.realpath(path)))
     except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else UnwritableFileError
+        kind = MissingFolderError if isinstance(error, FileNotFoundError) else UnwritableFileError
         raise kind(error.errno or errno.EIO, error.strerror or str(error), os.fspath(path)) from None
+
+
+def _copy_mode(old: Path, new: Path, more: int = 0) -> None:
+    with suppress(OSError):  # there is no old file, or the file system has no permissions
+        new.chmod(stat.S_IMODE(old.stat().st_mode) | more)
 
 
 def _replacing(target: Path) -> Iterator[Path]:
     temporary = target.with_name(f"{_temporary_prefix(target)}{os.urandom(4).hex()}.tmp")
     temporary.touch(exist_ok=False)
     try:
-        with suppress(OSError):  # there is no old file, or the file system has no permissions
-            temporary.chmod(stat.S_IMODE(target.stat().st_mode) | stat.S_IRUSR | stat.S_IWUSR)
+        _copy_mode(target, temporary, stat.S_IRUSR | stat.S_IWUSR)  # no one else may read it early
         yield temporary
         flush_to_disk(temporary)
+        _copy_mode(target, temporary)
         replace_file(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)

@@ -89,13 +89,14 @@ def test_a_failed_write_is_an_error_of_ours_and_of_the_system(tmp_path):
         with pytest.raises(ac.Error, match=name) as raised:
             ac.save(ac.layers.Linear(1, 1), tmp_path / name)
         assert isinstance(raised.value, kind)
+        assert raised.value.filename == str(tmp_path / name)
 
 
 def test_a_private_file_stays_private_and_a_link_stays_a_link(tmp_path):
-    (tmp_path / "real").touch(0o600)
+    (tmp_path / "real").touch(0o400)
     (link := tmp_path / "link.safetensors").symlink_to("real")
     ac.save(ac.layers.Linear(1, 1), link)
-    assert (link.is_symlink(), stat.S_IMODE(link.stat().st_mode), link.stat().st_size > 0) == (True, 0o600, True)
+    assert (link.is_symlink(), stat.S_IMODE(link.stat().st_mode), link.stat().st_size > 0) == (True, 0o400, True)
 
 
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):

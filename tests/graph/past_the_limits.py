@@ -44,6 +44,10 @@ def repeated(step, start, count):
     return start
 
 
+def counted_size(_, x):
+    return x * sum([1] * 10_000, x.shape[0])
+
+
 def doubled_size(_, x):
     return x * repeated(lambda size: size + size - size, x.shape[0], 100)
 
@@ -114,6 +118,7 @@ def cases(folder):
         "nested Ifs": [run(nested_ifs(2000)), run(chained_ifs(2000))],
         "inlined bytes": [run(functions(12, 2, megabyte)), run(functions(12, 2, negation, "n" * 10**5))],
         "a size's terms": [lambda: ac.save(Function(doubled_size), folder / "m.onnx", input_shapes=[("n",)])],
+        "a size's steps": [lambda: ac.save(Function(counted_size), folder / "m.onnx", input_shapes=[("n",)])],
         "a tensor's axes": [
             loaded("Gather", "w i", w=np.zeros((1,) * 20), i=np.zeros((1,) * 20, int)),
             loaded("Reshape", "x s", (1,), s=[1] * 10**5),

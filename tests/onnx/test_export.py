@@ -1,3 +1,5 @@
+from functools import reduce
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -36,6 +38,8 @@ SIZE_ARITHMETIC = {
     "last-row": lambda f, x: x[:, :, x.shape[2] - 1],
     "mean": lambda f, x: x.sum((2, 3)) / (x.shape[2] * x.shape[3]),
     "pad-to-8": lambda f, x: f.pad(x, (0, -x.shape[3] % 8, 0, -(-x.shape[2] // 8) * 8 - x.shape[2])),
+    "replicate-to-4": lambda f, x: f.pad(x, (0, -x.shape[3] % 4, 0, -x.shape[2] % 4), "replicate"),
+    "halved-8-times": lambda f, x: x * reduce(lambda size, _: (size + size % 2) // 2, range(8), x.shape[2] * 100),
     "adaptive": lambda f, x: f.adaptive_avg_pool2d(x, (7, 10)),
     "adaptive-one-axis": lambda f, x: f.adaptive_avg_pool2d(x, (None, 3)),
     "adaptive-to-half": lambda f, x: f.adaptive_avg_pool2d(x, (x.shape[2] // 2, 1)),

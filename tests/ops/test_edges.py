@@ -64,9 +64,17 @@ def test_floor_division_and_remainder_round_down_as_in_python(dtype):
     np.testing.assert_array_equal(found, [a // b, a % b, 9 // b, 9 % b])
 
 
-def test_a_float_remainder_is_exact_and_the_quotient_agrees_with_it():
-    a, b = np.float32([1, -1, 1e10, 3, 3, 3]), np.float32([0.1, 0.1, 3, -3e38, np.inf, -np.inf])
-    np.testing.assert_array_equal(run(lambda F, a, b: (a // b, a % b), a, b), divmod(a, b))
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (np.float32([1, -1, 1e10, 3, 3, 3, 1, -1]), np.float32([0.1, 0.1, 3, -3e38, np.inf, -np.inf, 0, 0])),
+        (np.int64([1 - 2**63, 2**63 - 1]), np.int64([3, -3])),
+    ],
+)
+def test_a_remainder_is_exact_and_the_quotient_agrees_with_it_at_the_extremes(a, b):
+    with np.errstate(all="ignore"):
+        expected = divmod(a, b)
+    np.testing.assert_array_equal(run(lambda F, a, b: (a // b, a % b), a, b), expected)
 
 
 def test_casts_convert_by_value():

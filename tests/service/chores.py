@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import anyconv as ac
+from onnx_oracle import build, node
 
 DEVICE = "cpu"
 LOSS = ac.losses.CrossEntropy()
@@ -65,6 +66,16 @@ def traced_runs(folder):
 def loaded_runs(folder):
     session = session_of(saved(folder))
     return lambda n: session.run(X[: 1 + n % 2])
+
+
+def detecting_runs(folder):
+    """As in a detector, weights are used after a size that depends on the data."""
+    nodes = [node("NonZero", "x", "found"), node("Gather", "table found", "rows"), node("MatMul", "rows w")]
+    stored = dict.fromkeys(["table", "w"], np.ones((128, 128), np.float32))
+    model = ac.load(build(nodes, {"x": (8,)}, stored=stored))
+    model.load_state_dict(model.state_dict())
+    session = session_of(model)
+    return lambda n: session.run(np.arange(8) > n % 8)
 
 
 def training_steps(folder):
@@ -164,6 +175,7 @@ class Chore(NamedTuple):
 CHORES = [
     Chore(traced_runs, 100_000, (10, 1000)),
     Chore(loaded_runs, 100_000, (10, 1000)),
+    Chore(detecting_runs, 100_000, (20, 300)),
     Chore(training_steps, 100_000, (10, 600)),
     Chore(refused_runs, 10_000, (10, 100)),
     Chore(traced_shapes, 1000, (70, 30)),

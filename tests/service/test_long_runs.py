@@ -34,7 +34,9 @@ def test_a_slice_of_each_chore_leaves_the_process_level(chore, quiet_process, tm
 
 @on_linux
 def test_an_idle_session_uses_no_cpu(quiet_process, tmp_path):
-    assert quiet_process.apply(gauges.idle_cost, (0.1, tmp_path))[1] == 0
+    cpu_seconds, wakings = quiet_process.apply(gauges.idle_cost, (0.2, tmp_path))
+    assert wakings == 0
+    assert cpu_seconds < 0.02  # a thread that spins never needs waking
 
 
 @pytest.fixture

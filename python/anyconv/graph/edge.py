@@ -284,11 +284,13 @@ def _divmod(*operands: object) -> tuple[Edge, Edge]:
     """As Python's. Both follow from the exact remainder, so 1.0 // 0.1 is 9, although 1.0 / 0.1 rounds to 10."""
     a, b = promote(*operands, least=INT)
     if a.dtype == INT:
-        remainder = call("Mod", a, b)
-        return call("Div", a - remainder, b), remainder
-    remainder = call("Mod", a, b, fmod=1)  # of a division toward zero, the only one that most opsets have for floats
-    is_short = call("Where", b < 0, -remainder, remainder) < 0
-    return call("Round", (a - remainder) / b) - is_short, call("Where", is_short, remainder + b, remainder)
+        quotient = call("Div", a, b)
+        remainder = a - quotient * b
+    else:
+        remainder = call("Mod", a, b, fmod=1)
+        quotient = call("Where", call("Equal", b, 0.0), a / b, call("Round", (a - remainder) / b))
+    rounded_up = call("Where", b < 0, -remainder, remainder) < 0  # so far the division went toward zero
+    return quotient - rounded_up, call("Where", rounded_up, remainder + b, remainder)
 
 
 def _integers(arguments: tuple[Any, ...]) -> list[int]:

@@ -18,7 +18,8 @@ MAX_NODES = 200_000  # of a file with its functions inlined; and of a trace, as 
 MAX_NESTING = 64  # of layers in layers, and of functions in functions
 MAX_BRANCHING = 30  # of Ifs in Ifs; protobuf reads little more
 MAX_INLINED_BYTES = 2**26  # that inlining adds to a file
-MAX_TERMS = 256  # of the arithmetic that gives one dynamic size in an export
+MAX_TERMS = 2**14  # of the arithmetic that gives one dynamic size in an export, written out in full
+MAX_TERM_DEPTH = 256  # of that arithmetic, which is walked by recursion
 MAX_RANK = 32  # as in NumPy's broadcasting
 MAX_ELEMENTS = 2**48  # of any tensor, so that no offset overflows
 MAX_EXTENT = 2**24  # of a kernel, stride, dilation or pad, of the span of a dilated kernel, and of a resized axis
@@ -45,8 +46,9 @@ def require_inlined(who: object, nbytes: int) -> None:
     _require(who, "grows by {} bytes or more as functions are inlined", nbytes, MAX_INLINED_BYTES, "inlined bytes")
 
 
-def require_terms(who: object, count: int) -> None:
+def require_terms(who: object, count: int, depth: int) -> None:
     _require(who, "computes a dynamic size from {} terms", count, MAX_TERMS, "a size's terms")
+    _require(who, "computes a dynamic size in {} steps", depth, MAX_TERM_DEPTH, "a size's steps")
 
 
 def require_rank(who: object, rank: int) -> None:
@@ -77,18 +79,15 @@ class Folded:
     """The memory of a trace's constants, for as long as each lives."""
 
     def __init__(self) -> None:
-        self._owners: set[int] = set()
-        self._nbytes = 0
+        self._owners: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+        self._nbytes = 0  # with those that have died since the last count
 
     def add(self, who: object, array: Array) -> None:
         while isinstance(array.base, np.ndarray):
             array = array.base
         if array.flags.owndata and id(array) not in self._owners:
-            self._owners.add(id(array))
+            self._owners[id(array)] = array
             self._nbytes += array.nbytes
-            weakref.finalize(array, self._remove, id(array), array.nbytes)
+        if self._nbytes > MAX_FOLDED_BYTES:
+            self._nbytes = sum(owner.nbytes for owner in self._owners.values())
             _require(who, "brings the constants to {} bytes", self._nbytes, MAX_FOLDED_BYTES, "all constants' bytes")
-
-    def _remove(self, owner: int, nbytes: int) -> None:
-        self._owners.remove(owner)
-        self._nbytes -= nbytes

@@ -111,17 +111,15 @@ class LayerNorm(Layer):
 
 
 class _GroupedNorm(Layer):
-    def __init__(self, groups: int, channels: int, eps: float, affine: bool, bias: bool) -> None:
+    def __init__(self, channels: int, eps: float, affine: bool, bias: bool) -> None:
         super().__init__()
-        if channels % groups:
-            raise ModelError(f"{self.layer_type} cannot split {channels} channels into {groups} groups.")
-        self._groups, self._channels, self.eps = groups, channels, real(eps, "eps", 0, who=self.layer_type)
+        self._channels, self.eps = channels, real(eps, "eps", 0, who=self.layer_type)
         self.weight = Parameter(np.ones(channels)) if affine else None
         self.bias = Parameter(np.zeros(channels)) if affine and bias else None
 
-    def forward(self, input: Edge) -> Edge:
+    def _normalize(self, input: Edge, groups: int) -> Edge:
         require_channels(input, self._channels)
-        return ops.group_norm(input, self._groups, self.weight, self.bias, self.eps)
+        return ops.group_norm(input, groups, self.weight, self.bias, self.eps)
 
     def _example_shape(self) -> tuple[int, ...]:
         return (2, self._channels, 16, 16)
@@ -135,7 +133,12 @@ class GroupNorm(_GroupedNorm):
     ) -> None:
         self.num_channels = integer(num_channels, "num_channels", who=self.layer_type)
         self.num_groups = integer(num_groups, "num_groups", who=self.layer_type)
-        super().__init__(self.num_groups, self.num_channels, eps, affine, bias)
+        if num_channels % num_groups:
+            raise ModelError(f"{self.layer_type} cannot split {num_channels} channels into {num_groups} groups.")
+        super().__init__(self.num_channels, eps, affine, bias)
+
+    def forward(self, input: Edge) -> Edge:
+        return self._normalize(input, self.num_groups)
 
     def _describe(self) -> str:
         return f"{self.num_groups}, {self.num_channels}"
@@ -157,11 +160,11 @@ class InstanceNorm2d(_GroupedNorm):
         self.num_features = integer(num_features, "num_features", who=self.layer_type)
         if track_running_stats:
             raise UnsupportedError(f"{self.layer_type} does not support track_running_stats.")
-        super().__init__(self.num_features, self.num_features, eps, affine, bias)
+        super().__init__(self.num_features, eps, affine, bias)
 
     def forward(self, input: Edge) -> Edge:
         require_images(input, 2)
-        return super().forward(input)
+        return self._normalize(input, self.num_features)
 
     def _describe(self) -> str:
         return str(self.num_features)

@@ -1,4 +1,7 @@
-"""Which of a file's tensors are parameters and running statistics. ONNX does not say; their use does."""
+"""Which of a file's tensors are parameters and running statistics. ONNX does not say; their use does.
+
+Users' checkpoints and weight files list them by name, so a change to the choice is a change to those formats.
+"""
 
 from __future__ import annotations
 

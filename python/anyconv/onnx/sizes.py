@@ -64,9 +64,10 @@ def _arithmetic(op: str, *, reflected: bool = False) -> Callable[[Size, Any], An
             return NotImplemented
         left, right = (other, self) if reflected else (self, other)
         value = getattr(operator, op)(int(left), int(right))
-        terms = self.terms + (other.terms if isinstance(other, Size) else 1)
-        require_terms(subject(), terms)
-        return Size(value, Formula(op, formula_of(left), formula_of(right)), self.judge, terms)
+        terms, depth = (other.terms, other.depth) if isinstance(other, Size) else (1, 0)
+        terms, depth = terms + self.terms, max(depth, self.depth) + 1
+        require_terms(subject(), terms, depth)
+        return Size(value, Formula(op, formula_of(left), formula_of(right)), self.judge, terms, depth)
 
     return method
 
@@ -86,10 +87,11 @@ class Size(int):
     formula: Formula
     judge: Judge
     terms: int  # axes and numbers in the formula
+    depth: int
 
-    def __new__(cls, value: int, formula: Formula, judge: Judge, terms: int = 1) -> Size:
+    def __new__(cls, value: int, formula: Formula, judge: Judge, terms: int = 1, depth: int = 0) -> Size:
         size = super().__new__(cls, value)
-        size.formula, size.judge, size.terms = formula, judge, terms
+        size.formula, size.judge, size.terms, size.depth = formula, judge, terms, depth
         return size
 
     __add__, __radd__ = _arithmetic("add"), _arithmetic("add", reflected=True)

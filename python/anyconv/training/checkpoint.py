@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import layers
-from ..errors import Error, ModelError, some
+from ..errors import Error, ModelError, UnwritableFileError, some
 from ..files import PathLike, remove_leftovers
 from ..graph import Array, Parameter, State, Value, assign, value_for
 from ..layers.layer import Layer
@@ -39,7 +39,7 @@ def prepare_folder(path: Path) -> None:
         tempfile.TemporaryFile(dir=path.parent).close()
         remove_leftovers(path)
     except OSError as error:
-        raise ModelError(f'A checkpoint cannot be written in "{path.parent}": {error.strerror}.') from None
+        raise UnwritableFileError(f'A checkpoint cannot be written in "{path.parent}": {error.strerror}.') from None
 
 
 def save(path: PathLike, model: Layer, optimizer: Optimizer, progress: Progress) -> None:

@@ -88,7 +88,7 @@ def pad(input: Edge, pad: Sequence[int], mode: str = "constant", value: float | 
                 raise shape_error(
                     f"cannot pad shape {input.shape} by {tuple(pad)}: a {mode} padding is {limit} the size of its axis."
                 )
-    if mode in ("reflect", "replicate") and any(amount < 0 for amount in pad):  # PyTorch cuts last, and ONNX first
+    if mode in ("reflect", "replicate") and any(int(amount) < 0 for amount in pad):  # ONNX cuts first, PyTorch last
         input = _padded(input, [max(amount, 0) for amount in pad], mode)
         return _padded(input, [min(amount, 0) for amount in pad])
     return _padded(input, pad, mode, value)
