@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import anyconv as ac
-from torch_oracle import normal
+from torch_oracle import assert_close, normal, twins
 
 
 def convnet():
@@ -26,6 +27,16 @@ def test_weights_that_were_read_stay_as_they_were_while_training_goes_on():
         seen.append((model[0].weight.data, model[0].weight.data.copy()))
     for kept, copied in seen:
         np.testing.assert_array_equal(kept, copied)
+
+
+def test_folded_and_packed_weights_follow_a_change_to_any_one_of_their_sources():
+    ours, theirs = twins(lambda nn: nn.Sequential(nn.Conv2d(4, 6, 3), nn.BatchNorm2d(6)))
+    session = ac.Session(ours)
+    for name, array in ours.state_dict().items():
+        session.run(X)
+        ours.load_state_dict({name: array * 2}, strict=False)
+        theirs.load_state_dict({name: torch.tensor(array * 2)}, strict=False)
+        assert_close(session.run(X), theirs.eval()(torch.tensor(X).double()), what=name)
 
 
 def test_a_run_sees_all_old_or_all_new_weights():

@@ -133,6 +133,7 @@ def test_winograd_is_accurate_on_normal_data(engine, batch, inputs, outputs, siz
         (2, 3, 24, slide((61, 47), (7, 7), (2, 2), pads=(3, 3, 3, 3))),
         (2, 2, 5, slide((2, 1301), (2, 9), pads=(1, 700, 0, 4))),
         (2, 20, 17, slide((14, 14), (3, 3), dilations=(12, 12), pads=(12,) * 4)),
+        (1, 1, 1, slide((200, 190), (2, 2))),  # each task of a depthwise weight gradient sums several stretches
         (1, 3, 20, slide((32, 32), (16, 16), (16, 16))),
         (1, 2, 2, slide((2, 2), (2, 2), (10**5, 10**5), pads=(10**5, 0, 0, 0))),
     ],
