@@ -107,6 +107,6 @@ def _spans(kernel: Sizes, strides: Sizes, dilations: Sizes, pads: Sizes, auto_pa
         ("dilated kernel size", spans, 1),
         ("padding", pads, 0),
     ):
-        if not all(least <= value <= MAX_EXTENT for value in values):
+        if not least <= min(values) <= max(values) <= MAX_EXTENT:
             raise shape_error(f"needs a {name} from {least} to {MAX_EXTENT}, got {tuple(values)}.")
     return spans

@@ -3,6 +3,7 @@
 The limits on memory are lowered, so that cases at them are quick, and so that whatever escapes them meets the cap.
 """
 
+import math
 from contextlib import suppress
 from unittest.mock import patch
 
@@ -10,6 +11,7 @@ import numpy as np
 
 import anyconv as ac
 from anyconv.graph import HOST, limits
+from anyconv.ops.primitives.views import VIEWS
 from fuzz.mutators import mutate_bytes, pick
 from fuzz.onnx_mutations import mutant
 
@@ -17,11 +19,17 @@ SLICE = 200
 
 _LIMITS = {"MAX_NODES": 3000, "MAX_TABLE": 2**20, "MAX_CONSTANT_BYTES": 2**24, "MAX_FOLDED_BYTES": 2**26}
 _MEMORY = {"capacity": 2**27, "largest_block": 2**27}
-_MOST_FLOPS = 10**9  # a valid model may ask for any amount of arithmetic
+_MOST_WORK = 10**9  # a valid model may ask for any amount of arithmetic; beyond this it is only planned
 
 
 def _loss(outputs, _):
     return sum(each.mean() for each in (outputs if isinstance(outputs, tuple) else [outputs]))
+
+
+def _work(node):
+    if node.op in VIEWS:
+        return 0
+    return node.op.flops(node) if node.op.flops else sum(math.prod(edge.shape) for edge in node.inputs)
 
 
 def _use(rng, path, inputs):
@@ -30,7 +38,9 @@ def _use(rng, path, inputs):
     arrays = [inputs.get(name, np.zeros(1)) for name in session.input_names]
     if rng.random() < 0.1:
         arrays = [np.concatenate([x] * 3) if x.shape[:1] == (1,) else x for x in arrays]
-    if sum(session._runner.inference(arrays)[0].flops) > _MOST_FLOPS:
+    session.explain(*arrays)
+    trace = session._runner.trace(session._runner.structure.signature.match(arrays)[1], training=False)
+    if sum(map(_work, trace.tape.nodes)) > _MOST_WORK:
         return
     session.run(*arrays)
     shapes, saved = [x.shape for x in arrays], path.with_name("saved.onnx")
