@@ -3,6 +3,7 @@
 import gc
 import itertools
 import multiprocessing
+import os
 import signal
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -101,23 +102,33 @@ def test_a_session_that_has_run_works_in_a_worker_process(place, method):
             assert_close(result.get(120), expected(model))
 
 
-def test_ctrl_c_stops_fit_within_a_step_and_leaves_the_last_whole_one(place):
+@pytest.fixture
+def interruptible():
+    """A job in the background of a shell starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_stops_fit_within_a_step_and_leaves_the_last_whole_one(place, interruptible):
     interrupted, twin, drawn = convnet(), convnet(), itertools.count()
     twin.load_state_dict(interrupted.state_dict())
     drawn_at_signal = []
 
     def press():
+        os.kill(os.getpid(), signal.SIGINT)
         drawn_at_signal.append(next(drawn))
-        signal.raise_signal(signal.SIGINT)
 
     def batches():
         while (count := next(drawn)) < 10_000:
             if count == 5:
-                Timer(0.001, press).start()
+                timer.start()
             yield X, TARGET
 
+    timer = Timer(0.001, press)
     with pytest.raises(KeyboardInterrupt):
         place.session(interrupted).fit(batches(), loss=MSE, optimizer=ac.optim.Adam())
+    timer.join()
     steps = int(interrupted.state_dict()["1.num_batches_tracked"])
     assert 0 < steps <= drawn_at_signal[0] + 1
     place.session(twin).fit([(X, TARGET)] * steps, loss=MSE, optimizer=ac.optim.Adam())
