@@ -14,6 +14,7 @@ import numpy as np
 from ..graph import HOST, Array, Block, Space, State, Value
 from ..graph.arrays import clean
 from ..graph.state import last_assignment, snapshot
+from ..graph.storage import StoredValue
 from .plan import Plan
 from .table import Profile, TimedRow
 
@@ -63,7 +64,7 @@ class Executor:
         for update in plan.updates:
             state, (storage, offset, lease) = update.state, stores[update.store]
             block = Block(storage, offset + update.offset, lease)
-            values[state] = Value.in_block(state.shape, state.dtype, plan.stores[update.store][0], block)
+            values[state] = StoredValue(state.shape, state.dtype, plan.stores[update.store][0], block)
         return outputs, values
 
     def profile(self, plan: Plan, arrays: Sequence[Array], seconds: float = 0.2) -> Profile:

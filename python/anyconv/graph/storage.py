@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,34 +97,31 @@ class _Host(Space):
 
 HOST: Space = _Host()
 _VERSIONS = itertools.count()
+_NO_COPIES: Mapping[Space, Block] = {}
 
 
-class Value:
+class Value(ABC):
     """The contents of a tensor at one moment, in C order.
 
     A Value never changes, so a run that holds one needs no lock. It starts in one space; copies in others are made on
     demand and kept.
     """
 
-    __slots__ = ("_array", "_blocks", "_fetch", "dtype", "shape", "version")
+    __slots__ = ("_array", "_copies", "dtype", "shape", "version")
 
-    def __init__(self, shape: tuple[int, ...], dtype: DType, fetch: Callable[[], Array]) -> None:
-        """`fetch` gives the contents as a clean array. It is called only if they are needed on the host."""
-        self.shape, self.dtype, self._fetch = shape, dtype, fetch
-        self.version = next(_VERSIONS)
-        self._blocks: dict[Space, Block] = {}
+    def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
+        self.shape, self.dtype, self.version = shape, dtype, next(_VERSIONS)
+        self._copies = _NO_COPIES
         self._array: Array | None = None
 
-    @classmethod
-    def in_block(cls, shape: tuple[int, ...], dtype: DType, space: Space, block: Block) -> Value:
-        value = cls(shape, dtype, lambda: space.download(block, shape, dtype))
-        value._blocks[space] = block
-        return value
-
-    @classmethod
-    def of(cls, array: Array) -> Value:
+    @staticmethod
+    def of(array: Array) -> Value:
         """Takes over a clean array that nobody else will write."""
-        return cls(array.shape, array.dtype, lambda: array)
+        return LazyValue(array.shape, array.dtype, lambda: array)
+
+    @abstractmethod
+    def _fetch(self) -> Array:
+        """The contents as a clean array. It is called only if they are needed on the host."""
 
     @property
     def array(self) -> Array:
@@ -136,10 +133,44 @@ class Value:
         return self._array
 
     def on(self, space: Space) -> Block:
-        block = self._blocks.get(space)
+        block = self._copies.get(space)
         if block is None:
-            block = self._blocks[space] = space.upload(self.array)
+            block = space.upload(self.array)
+            self._copies = {**self._copies, space: block}
         return block
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Value.of, (self.array,)
+
+
+class LazyValue(Value):
+    """Made on the host, when it is first needed."""
+
+    __slots__ = ("_make",)
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, make: Callable[[], Array]) -> None:
+        super().__init__(shape, dtype)
+        self._make = make
+
+    def _fetch(self) -> Array:
+        return self._make()
+
+
+class StoredValue(Value):
+    """Written into a block by a run.
+
+    A training step makes hundreds. They hold no closure and no dict, since each such object brings Python's next full
+    collection nearer, and a GPU runs dry during one.
+    """
+
+    __slots__ = ("_block", "_space")
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, space: Space, block: Block) -> None:
+        super().__init__(shape, dtype)
+        self._space, self._block = space, block
+
+    def _fetch(self) -> Array:
+        return self._space.download(self._block, self.shape, self.dtype)
+
+    def on(self, space: Space) -> Block:
+        return self._block if space is self._space else super().on(space)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..graph import FLOAT, Array, Parameter, Shape, Value
 from ..graph.state import adopt
+from ..graph.storage import LazyValue
 from ..randomness import fresh_seed
 
 
@@ -20,7 +21,7 @@ def _drawn(shape: Shape, distribution: str, scale: float, offset: float) -> Valu
         values += offset
         return values
 
-    return Value(shape, FLOAT, draw)
+    return LazyValue(shape, FLOAT, draw)
 
 
 def uniform(shape: Shape, low: float, high: float) -> Value:
