@@ -60,7 +60,7 @@ class Executor:
             self._idle_arenas.append(arenas)
         if plan.tail is not None:
             outputs = plan.tail.finish(outputs, binding.for_tail, self.run)[0]
-        values = {}
+        values: dict[State, Value] = {}
         for update in plan.updates:
             state, (storage, offset, lease) = update.state, stores[update.store]
             block = Block(storage, offset + update.offset, lease)
