@@ -28,6 +28,15 @@ def build(nodes, inputs, outputs="y", stored=None, opset=17, dtype=onnx.TensorPr
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
 
 
+def graph(nodes, outputs, inputs=()):
+    return helper.make_graph(nodes, "subgraph", inputs, [onnx.ValueInfoProto(name=name) for name in outputs.split()])
+
+
+def choice(condition, first, second, output="y", **attrs):
+    branches = [graph(nodes, nodes[-1].output[0]) for nodes in (first, second)]
+    return node("If", condition, output, then_branch=branches[0], else_branch=branches[1], **attrs)
+
+
 def runtime(model):
     """A function that runs the model in ONNX Runtime, and returns as `Session.run` does."""
     options = onnxruntime.SessionOptions()

@@ -20,6 +20,7 @@ from onnx import helper
 from .errors import DeviceError, UnsupportedError
 from .hardware import resolve
 from .onnx import load
+from .onnx.importer.support import require_supported
 from .session import Session
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -46,7 +47,7 @@ class Backend(base.Backend):
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         """Whether the device exists and the model has only supported operators and types."""
         try:
-            load(model)
+            require_supported(load(model)._network, in_branches=True)
         except UnsupportedError:
             return False
         return cls.supports_device(device)

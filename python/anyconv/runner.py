@@ -132,7 +132,9 @@ class Runner:
 
         plan = self.plan_cache(structure).get((specs, spaces, output_space), trace, make)
         ports = () if on_device else structure.output_ports or ()
-        casts = [(index, port.dtype) for index, port in enumerate(ports) if port.dtype is not None]
+        casts = [
+            (index, port.dtype) for index, port in enumerate(ports) if port.dtype is not None and not port.is_sequence
+        ]
         inference = _Inference(call, plan, trace, casts)
         self._last = None if call is None else inference  # if tracing has ended the epoch, it never matches
         return inference, trace.arrays(arrays)

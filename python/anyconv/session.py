@@ -49,6 +49,7 @@ class Session:
         settings = checked_settings(threads, precision, "Session")
         backend = None if backend is None else BackendType(backend)
         layer = require_layer(model, "The model") if callable(model) and not is_torch_module(model) else load(model)
+        layer._require_supported()
         self._name = layer.layer_type if name is None else name
         self._place(layer, listed_devices(devices), settings, backend)
 

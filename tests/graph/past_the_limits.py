@@ -115,7 +115,7 @@ def cases(folder):
             traced(lambda self, x: self(x)),
         ],
         "nested functions": [run(functions(100, 1, negation)), run(functions(100, 1, negation, order=-1))],
-        "nested Ifs": [run(nested_ifs(2000)), run(chained_ifs(2000))],
+        "nested subgraphs": [run(nested_ifs(2000)), run(chained_ifs(2000))],
         "inlined bytes": [run(functions(12, 2, megabyte)), run(functions(12, 2, negation, "n" * 10**5))],
         "a size's terms": [lambda: ac.save(Function(doubled_size), folder / "m.onnx", input_shapes=[("n",)])],
         "a size's steps": [lambda: ac.save(Function(counted_size), folder / "m.onnx", input_shapes=[("n",)])],

@@ -24,8 +24,11 @@ FIELD = {
         LessOrEqual Log Log1p Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid
         Sign Sin Sinh Softplus Softsign Sqrt Sub Sum SwiGLU Swish Tan Tanh ThresholdedRelu Where Xor""",
     "shapes": """
-        CenterCropPad Concat Constant ConstantOfShape DepthToSpace Expand EyeLike Flatten If OneHot Pad Range Reshape
+        CenterCropPad Concat Constant ConstantOfShape DepthToSpace Expand EyeLike Flatten OneHot Pad Range Reshape
         ReverseSequence Shape Size Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze""",
+    "control flow": """
+        ConcatFromSequence If Loop Scan SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert
+        SequenceLength SequenceMap SplitToSequence""",
     "indices": """
         Compress Gather GatherElements GatherND NonMaxSuppression NonZero Scatter ScatterElements ScatterND TopK
         Unique""",
@@ -58,23 +61,22 @@ OPENCL_SAMPLE = """
     top_k xor_bcast4v2d"""
 
 
-def is_in_our_field(graph, data):
-    """`data` names the tensors that depend on an input's values. An If may depend only on their shapes."""
-    for each in graph.node:
-        if each.domain or each.op_type not in OPERATORS or (each.op_type == "If" and each.input[0] in data):
-            return False
-        if not all(is_in_our_field(part.g, data) for part in each.attribute if part.HasField("g")):
-            return False
-        if each.op_type == "If" or (each.op_type not in ("Shape", "Size") and data.intersection(each.input)):
-            data.update(each.output)
-    return True
+def is_in_our_field(graph):
+    subgraphs = (part.g for each in graph.node for part in each.attribute if part.HasField("g"))
+    is_known = all(not each.domain and each.op_type in OPERATORS for each in graph.node)
+    return is_known and all(map(is_in_our_field, subgraphs))
+
+
+def element_type(port):
+    is_sequence = port.type.HasField("sequence_type")
+    return (port.type.sequence_type.elem_type if is_sequence else port.type).tensor_type.elem_type
 
 
 def must_pass(case):
     graph = case.model.graph
-    drops_at_random = "training_dropout" in case.name and "zero_ratio" not in case.name
-    has_our_types = all(port.type.tensor_type.elem_type in TYPES for port in (*graph.input, *graph.output))
-    return has_our_types and not drops_at_random and is_in_our_field(graph, {port.name for port in graph.input})
+    has_own_seed = "training_dropout" in case.name and "zero_ratio" not in case.name
+    has_our_types = all(element_type(port) in TYPES for port in (*graph.input, *graph.output))
+    return has_our_types and not has_own_seed and is_in_our_field(graph)
 
 
 @pytest.fixture(scope="module")

@@ -86,8 +86,9 @@ def test_dropout_passes_its_input_on_unless_it_is_in_training_mode():
         return opened(anyconv.ort, build([node("Dropout", "x ratio mode")], {"x": X.shape}, stored=stored))
 
     assert_close(dropout(False).run(None, {"x": X}), (X,))
-    with pytest.raises(errors.NotImplemented, match="Dropout with training_mode=1"):
-        dropout(True)
+    (dropped,) = dropout(True).run(None, {"x": X})
+    assert 0 < np.count_nonzero(dropped) < X.size
+    assert_close(dropped, np.where(dropped, 2 * X, dropped))
 
 
 def test_outputs_share_no_memory_with_inputs_weights_or_each_other():

@@ -140,9 +140,9 @@ def _plan_with_tail(computation: Computation, placement: Placement) -> Plan:
     if not deferred:
         return _compile(computation, placement)
     if computation.output_space is not HOST:
-        raise UnsupportedError(f"{deferred[0].origin} gives sizes that depend on the data, so it ends on the host.")
+        raise UnsupportedError(f"{deferred[0].origin} starts a part that depends on the data, which ends on the host.")
     host = replace(placement, targets=placement.targets[-1:], backend=None)
-    tail = Tail(deferred, outputs, partial(_plan_alone, host))
+    tail = Tail(deferred, outputs, partial(_plan_alone, host), partial(make_plan, placement=placement))
     plan = _compile(replace(computation, outputs=planned_outputs(nodes, outputs)), placement)
     return replace(plan, tail=tail, rows=[*plan.rows, *tail.rows], flops=[*plan.flops, *[0] * len(deferred)])
 

@@ -31,6 +31,6 @@ class Deferred(Edge):
         return f"Deferred({self.name!r})"
 
 
-# Its outputs are Deferred, and no node reads them. The attribute `function` takes an array for each input, and gives
-# one for each output, by calling operators on Constants. That happens at the end of every run.
+# Its outputs are Deferred, and no node reads them. The attribute `function` takes the Runtime and an array for each
+# input, and gives one for each output, by calling operators on Constants. That happens at the end of every run.
 TAIL = Primitive("tail", lambda *inputs, function: [])

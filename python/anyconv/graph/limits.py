@@ -16,7 +16,7 @@ from .arrays import Array, DType
 
 MAX_NODES = 200_000  # of a file with its functions inlined; and of a trace, as primitives; and a model's layers
 MAX_NESTING = 64  # of layers in layers, and of functions in functions
-MAX_BRANCHING = 30  # of Ifs in Ifs; protobuf reads little more
+MAX_BRANCHING = 30  # of subgraphs in subgraphs; protobuf reads little more
 MAX_INLINED_BYTES = 2**26  # that inlining adds to a file
 MAX_TERMS = 2**14  # of the arithmetic that gives one dynamic size in an export, written out in full
 MAX_TERM_DEPTH = 256  # of that arithmetic, which is walked by recursion
@@ -39,7 +39,9 @@ def require_nodes(who: object, count: float, kind: str = "nodes") -> None:
 
 
 def require_nesting(who: object, depth: int, kind: str) -> None:
-    _require(who, f"has {kind} {{}} deep", depth, MAX_BRANCHING if kind == "Ifs" else MAX_NESTING, f"nested {kind}")
+    _require(
+        who, f"has {kind} {{}} deep", depth, MAX_BRANCHING if kind == "subgraphs" else MAX_NESTING, f"nested {kind}"
+    )
 
 
 def require_inlined(who: object, nbytes: int) -> None:

@@ -42,7 +42,6 @@ _NO_OP_VALUES: dict[str, dict[str, int | None]] = {
     "Cast": {"saturate": None, "round_mode": None},  # these concern only 8-bit floats
     "CastLike": {"saturate": None, "round_mode": None},
     "DequantizeLinear": {"block_size": 0, "output_dtype": None},  # every float is computed in float32
-    "Dropout": {"seed": None},  # ac.seed decides
     "QuantizeLinear": {"block_size": 0, "precision": None, "saturate": None},
     "Range": {"stash_type": None},  # concerns only 16-bit floats
 }
@@ -105,7 +104,7 @@ class _Upgrade:
     def cast(self, call: Call) -> list[Call]:
         return [replace(call, attrs={**call.attrs, "to": computed_type(call.attrs["to"])})]
 
-    def eye_like(self, call: Call) -> list[Call]:
+    def typed(self, call: Call) -> list[Call]:
         typed = {"dtype": computed_type(call.attrs["dtype"])} if "dtype" in call.attrs else {}
         return [replace(call, attrs={**call.attrs, **typed})]
 
@@ -193,7 +192,6 @@ _RULES: dict[str, Callable[[_Upgrade, Call], list[Call]]] = {
     "BatchNormalization": _Upgrade.batch_norm,
     "Cast": _Upgrade.cast,
     "Constant": _Upgrade.constant,
-    "EyeLike": _Upgrade.eye_like,
     "GridSample": _Upgrade.grid_sample,
     "GroupNormalization": _Upgrade.group_norm,
     "Hardmax": _Upgrade.softmax,
@@ -206,6 +204,8 @@ _RULES: dict[str, Callable[[_Upgrade, Call], list[Call]]] = {
     "Softmax": _Upgrade.softmax,
     "Split": _Upgrade.split,
     "Upsample": _Upgrade.resize,
+    **dict.fromkeys(("EyeLike", "SequenceEmpty"), _Upgrade.typed),
+    **dict.fromkeys(("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"), _Upgrade.typed),
 }
 
 

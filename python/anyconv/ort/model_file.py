@@ -48,6 +48,8 @@ class ModelFile:
 
 def _load(proto: onnx.ModelProto, path: Path | None) -> OnnxModel:
     try:
-        return OnnxModel(*read(proto, path, keep_modes=True))
+        model = OnnxModel(*read(proto, path, keep_modes=True))
+        model._require_supported()
+        return model
     except Error as error:
         raise errors.translated(error, errors.InvalidGraph) from error

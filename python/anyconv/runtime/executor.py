@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
@@ -84,15 +84,21 @@ class Executor:
         self.saved = SavedPool()
 
     def run(
-        self, plan: Plan, arrays: Sequence[Array], trusted: Provisional | None = None, saved: Sequence[Block] = ()
+        self,
+        plan: Plan,
+        arrays: Sequence[Array],
+        trusted: Provisional | None = None,
+        saved: Sequence[Block] = (),
+        weights: Mapping[State, Value] | None = None,
     ) -> tuple[list[Array], dict[State, Value]]:
         """The outputs, and the new Values of the States that the plan updates. Nothing is assigned here.
 
         The run does not wait for the check of the `trusted` step. `saved` has the blocks of `plan.saved`.
+        A run within a tail gets the `weights` that the outer one began with.
         """
         if plan.assertions is not None:
             plan.assertions.before(arrays)
-        binding = self._bind(plan, trusted)
+        binding = self._bind(plan, trusted) if weights is None else self._bind_to(plan, weights)
         arenas = self._borrow()
         try:
             outputs, stores, blocks = self._blocks(plan, arrays, arenas, saved)
@@ -100,7 +106,7 @@ class Executor:
         finally:
             self._idle_arenas.append(arenas)
         if plan.overflow is not None:
-            plan.overflow.after(outputs, lambda exact: Executor().run(exact, arrays, trusted)[0])
+            plan.overflow.after(outputs, lambda exact: Executor().run(exact, arrays, trusted, weights=weights)[0])
         if plan.tail is not None:
             outputs = plan.tail.finish(outputs, binding.for_tail, self.run)[0]
         if plan.assertions is not None:
@@ -132,12 +138,19 @@ class Executor:
         binding = self._bindings.get(plan)
         if binding is not None and binding.checked_at == moment:
             return binding
-        values = snapshot(_states(plan), trusted)
-        versions = tuple(map(_version_of, values))
+        del binding
+        binding = self._binding_for(plan, snapshot(_states(plan), trusted), moment)
+        binding.checked_at = moment
+        return binding
+
+    def _bind_to(self, plan: Plan, weights: Mapping[State, Value]) -> _Binding:
+        return self._binding_for(plan, [weights[state] for state in _states(plan)], last_assignment())
+
+    def _binding_for(self, plan: Plan, values: Sequence[Value], moment: object) -> _Binding:
+        binding, versions = self._bindings.get(plan), tuple(map(_version_of, values))
         if binding is None or binding.versions != versions:
             del binding  # its weights are freed before the new ones are packed
             binding = self._bindings[plan] = self._new_binding(plan, values, moment, versions)
-        binding.checked_at = moment
         return binding
 
     def _new_binding(

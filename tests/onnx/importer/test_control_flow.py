@@ -1,21 +1,13 @@
-"""Functions and branches."""
+"""Functions, and If."""
 
 import numpy as np
 import pytest
 
 import anyconv as ac
 import onnx
+from anyconv.runtime.tail import Tail
 from onnx import helper
-from onnx_oracle import assert_close, build, node, normal, one_by_one, runtime, saved, shaped, typed
-
-
-def graph(nodes, outputs, inputs=()):
-    return helper.make_graph(nodes, "branch", inputs, [onnx.ValueInfoProto(name=name) for name in outputs.split()])
-
-
-def choice(condition, first, second, output="y", **attrs):
-    branches = [graph(nodes, nodes[-1].output[0]) for nodes in (first, second)]
-    return node("If", condition, output, then_branch=branches[0], else_branch=branches[1], **attrs)
+from onnx_oracle import assert_close, build, choice, node, normal, one_by_one, runtime, saved, shaped, typed
 
 
 def by_height():
@@ -78,26 +70,63 @@ def test_an_if_on_a_size_that_depends_on_the_data_runs_in_the_tail():
         assert_close(session.run(normal(4), count), runtime(model)(normal(4), count))
 
 
-def test_loops_sequences_and_an_if_on_data_are_refused_by_name():
-    body = graph([node("Identity", "go", "again"), node("Neg", "a", "b")], "again b")
+def by_rate(otherwise=None):
+    """As a voice detector: one of two convolutions, by a scalar input, and then more layers."""
     nodes = [
-        node("Loop", "- - x", "looped", name="loop", body=body),
-        node("Scan", "looped", "scanned", name="scan", body=body, num_scan_inputs=1),
-        node("SplitToSequence", "scanned", "parts", name="split"),
-        node("ConcatFromSequence", "parts", "joined", name="join", axis=0),
-        node("Greater", "joined x", "grew"),
-        choice("grew", [node("Neg", "x", "a")], [node("StringNormalizer", "x", "b", name="text")], name="choice"),
+        node("Equal", "rate high", "is_high"),
+        choice("is_high", [node("Conv", "x a", "t", strides=[2])], [otherwise or node("Conv", "x b", "e")], "h"),
+        node("Relu", "h", "r"),
+        node("Conv", "r c", "s"),
+        node("Tanh", "s", "u"),
+        node("Conv", "u c"),
     ]
-    with pytest.raises(ac.UnsupportedError) as raised:
-        ac.load(build(nodes, {"x": (1,)}))
-    assert str(raised.value).splitlines()[1:] == [
-        '  ConcatFromSequence: "join"',
-        '  If on data: "choice"',
-        '  Loop: "loop"',
-        '  Scan: "scan"',
-        '  SplitToSequence: "split"',
-        '  StringNormalizer: "choice/else/text"',
-    ]
+    stored = {"high": 16000, "a": normal(4, 2, 5), "b": normal(4, 2, 3), "c": normal(4, 4, 1)}
+    model = typed(build(nodes, {"x": ("n", 2, 20), "rate": ()}, stored=stored), rate=np.int64)
+    return shaped(model, y=("n", 4, None))
+
+
+def test_an_if_on_data_takes_either_branch_and_plans_each_once(plans):
+    session, run, x = ac.Session(by_rate()), runtime(by_rate()), normal(2, 2, 20)
+    counts = []
+    for rate in map(np.array, (16000, 8000, 16000, 8000)):
+        assert_close(session.run(x, rate), run(x, rate))
+        counts.append(len(plans))
+    assert counts == [3, 5, 5, 5]  # the model; and for each rate, its branch and the layers after the If
+
+
+@pytest.mark.parametrize("shapes", [None, [("n", 2, 20), ()]])
+def test_an_if_on_data_is_saved_with_its_new_weights(shapes, tmp_path):
+    model, x = ac.load(by_rate()), normal(2, 2, 20)
+    session = ac.Session(model)
+    session.run(x, 8000)
+    model.load_state_dict({"b": normal(4, 2, 3, seed=1)}, strict=False)
+    run = runtime(saved(model, tmp_path, input_shapes=shapes))
+    for rate in map(np.array, (16000, 8000)):
+        assert_close(session.run(x, rate), run(x, rate))
+    assert not np.allclose(session.run(x, 8000), runtime(by_rate())(x, np.array(8000)))
+
+
+def test_a_branch_sees_the_weights_that_its_run_began_with(monkeypatch):
+    model, x, rate = ac.load(by_rate()), normal(2, 2, 20), np.array(8000)
+    finish = Tail.finish
+
+    def finish_after_an_update(*arguments):
+        model.load_state_dict({"b": np.zeros((4, 2, 3))}, strict=False)
+        return finish(*arguments)
+
+    monkeypatch.setattr(Tail, "finish", finish_after_an_update)
+    session = ac.Session(model)
+    assert_close(session.run(x, rate), runtime(by_rate())(x, rate))
+    assert not session.run(x, rate).any()
+
+
+def test_an_unsupported_node_in_a_branch_matters_only_when_that_is_taken(tmp_path):
+    session, x = ac.Session(by_rate(node("Det", "x", "e", name="det"))), normal(2, 2, 20)
+    assert_close(session.run(x, 16000), runtime(by_rate())(x, np.array(16000)))
+    with pytest.raises(ac.UnsupportedError, match=r'"h/else/det" needs Det'):
+        session.run(x, 8000)
+    with pytest.raises(ac.UnsupportedError, match='Det: "h/else/det"'):
+        ac.save(session.model, tmp_path / "model.onnx")
 
 
 def with_functions(nodes, **functions):

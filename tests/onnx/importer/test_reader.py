@@ -227,17 +227,33 @@ def test_one_error_lists_everything_that_is_missing():
         node("Mystery", "b", "c", name="third", domain="com.example"),
         node("BatchNormalization", "c x x x x", "d m v saved w", name="fourth"),
         node("Cast", "saved", "e", name="fifth", to=onnx.TensorProto.UINT8),
-        node("Dropout", "e - always", "f mask", name="sixth"),
-        node("Where", "mask f f"),
+        node("Cast", "e", name="sixth", to=onnx.TensorProto.BFLOAT16),
     ]
     with pytest.raises(ac.UnsupportedError) as raised:
-        ac.load(build(nodes, {"x": (3,)}, stored={"always": True}, opset=13))
+        ac.load(build(nodes, {"x": (3,)}, opset=13))
     assert str(raised.value).splitlines()[1:] == [
         '  BatchNormalization with 4 outputs: "fourth"',
+        '  Cast to bfloat16: "sixth"',
         '  Det: "first", "second"',
-        '  Dropout with training_mode=1: "sixth"',
         '  com.example.Mystery: "third"',
     ]
+
+
+def test_a_classifier_that_ends_in_a_map_of_labels_runs_once_it_is_cut():
+    nodes = [
+        node("Softmax", "x", "scores"),
+        node("ZipMap", "scores", "y", name="zip", domain="ai.onnx.ml", classlabels_strings=["cat", "dog"]),
+        node("ArgMax", "scores", "best", axis=1),
+        node("Gather", "names best", "label"),
+    ]
+    file = build(nodes, {"x": ("n", 2)}, "y label", stored={"names": np.array(["cat", "dog"], object)})
+    scores = onnx.helper.make_map_type_proto(onnx.TensorProto.STRING, file.graph.output[0].type)
+    file.graph.output[0].type.CopyFrom(onnx.helper.make_sequence_type_proto(scores))
+    file.graph.output[1].type.tensor_type.elem_type = onnx.TensorProto.STRING
+    model = ac.load(file)
+    assert_close(ac.Session(model.cut(["scores"])).run([[0, np.log(3)]]), np.float32([[0.25, 0.75]]))
+    with pytest.raises(ac.UnsupportedError, match=r'(?s)`cut`.*initializer of string: "names".*ZipMap: "zip"'):
+        ac.Session(model)
 
 
 @pytest.mark.parametrize("opset", [6, 999])

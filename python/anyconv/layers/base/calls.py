@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...graph import FLOAT, Constant, Edge, Origin, Parameter, current_tape
 from ...graph.deferred import Deferred
+from ...graph.sequence import TensorSequence
 
 if TYPE_CHECKING:
     from .layer import Layer
@@ -59,7 +60,7 @@ def note_node(
         own = tuple(edge for edge in operands if isinstance(edge, Parameter))
         remarks = tuple(dict.fromkeys(each for edge in operands if edge is not None for each in guesses.get(edge, ())))
         for name, edge in results.items():
-            if not isinstance(edge, (Constant, Deferred)):  # shape arithmetic and a tail are nothing to cut at
+            if not isinstance(edge, (Constant, Deferred, TensorSequence)):  # they are nothing to cut at
                 calls.append(Call(model, current_tape().origin, (edge,), name, own, guesses=remarks))
             elif isinstance(edge, Constant) and edge.dtype == FLOAT:
                 guesses[edge] = remarks

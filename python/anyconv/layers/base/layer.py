@@ -249,6 +249,9 @@ class Layer:
         """Freezes or unfreezes its own tensors that are no parameters, as a loaded model has. Whether any is meant."""
         return False
 
+    def _require_supported(self) -> None:
+        """Raises if no input could make it run, as a loaded model with an unknown operator does."""
+
     def _input_ports(self) -> tuple[Port, ...]:
         """The inputs that `forward` names. More may follow, if it takes `*edges`."""
         arguments = self._arguments(inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -22,6 +22,7 @@ class Port:
     shape: tuple[int | str | None, ...] | None = None  # a name or None is a dynamic axis
     dtype: DType | None = None  # as declared, which may be one that no Edge has, such as float16
     optional: bool = False
+    is_sequence: bool = False  # a list of tensors of that type
 
 
 def _edge_types(port: Port) -> tuple[DType, ...]:
@@ -54,7 +55,8 @@ class Signature:
         """Arrays given by position or as one dict, and the shape and type that each will have as an Edge.
 
         The arrays are not converted yet, so that one too large to plan for is refused before it is copied. Those
-        that `space` holds, with the right type, stay the device's own arrays.
+        that `space` holds, with the right type, stay the device's own arrays. A sequence becomes a vector of its
+        length, and then its tensors.
         """
         arguments = self.ordered(arguments)
         count, ports = len(arguments), self.ports
@@ -65,10 +67,15 @@ class Signature:
         arrays, specs = [], []
         for index, argument in enumerate(arguments):
             port = ports[index] if index < len(ports) else Port(str(index))
-            stays = space.holds(argument) and argument.dtype in _edge_types(port)
-            array = argument if stays else numbers(argument, f'Input "{port.name}" of {self.owner}')
-            arrays.append(array)
-            specs.append(Spec(array.shape, input_type(array.dtype) if port.dtype is None else edge_type(port.dtype)))
+            what = f'Input "{port.name}" of {self.owner}'
+            if port.is_sequence and not isinstance(argument, (list, tuple)):
+                raise ShapeError(f"{what} is a sequence, which takes a list of arrays; got {type(argument).__name__}.")
+            for tensor in (np.zeros(len(argument)), *argument) if port.is_sequence else (argument,):
+                stays = space.holds(tensor) and tensor.dtype in _edge_types(port)
+                array = tensor if stays else numbers(tensor, what)
+                arrays.append(array)
+                dtype = input_type(array.dtype) if port.dtype is None else edge_type(port.dtype)
+                specs.append(Spec(array.shape, dtype))
         return arrays, tuple(specs)
 
     def specs_for(self, input_shapes: Sequence[Iterable[int]]) -> tuple[Spec, ...]:

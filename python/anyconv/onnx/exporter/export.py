@@ -81,6 +81,10 @@ def _holding_ids(network: Network) -> set[str]:
 def _inputs(model: Layer, shapes: Any) -> tuple[Port, ...]:
     signature = model._signature
     example = 'such as input_shapes=[("batch", 3, 224, 224)]'
+    if sequences := [port.name for port in signature.ports if port.is_sequence]:
+        raise ModelError(
+            f"The inputs {sequences} are sequences, so the model can be saved only as its file declares it."
+        )
     if shapes is None:
         if not signature.ports or any(port.shape is None for port in signature.ports):
             raise ModelError(f"To save {model.layer_type} as ONNX, give a shape for each input, {example}.")
@@ -114,7 +118,10 @@ def _outputs(found: Sequence[Port], declared: Sequence[Port] | None, names: Sequ
         raise ModelError(f"`output_names` must list {count} distinct names, one for each output; got {names!r}.")
     return tuple(
         Port(
-            name, _open(given) if port.shape is None else port.shape, port.dtype if given.dtype is None else given.dtype
+            name,
+            _open(given) if port.shape is None else port.shape,
+            port.dtype if given.dtype is None else given.dtype,
+            is_sequence=given.is_sequence,
         )
         for name, port, given in zip(names, found, declared, strict=True)
     )

@@ -27,6 +27,7 @@ from ...graph import (
 )
 from ...graph.arrays import computed_type
 from ...graph.deferred import Deferred
+from ...graph.sequence import TensorSequence
 from ...layers.base.layer import Layer
 from ...layers.base.ports import Port
 from ...layers.base.tracing import trace
@@ -101,9 +102,7 @@ class Recorder:
         reads = tuple("" if edge is None else self._name(edge) for edge in operands)
         self._calls.append(Call(operator.name, names[0], reads, names, attrs))
         self.origins[names[0]] = origin
-        proxies = tuple(
-            self._proxy(edge, name, [self._is_dynamic] * edge.ndim) for edge, name in zip(results, names, strict=True)
-        )
+        proxies = tuple(map(self._result, results, names))
         return proxies if isinstance(result, tuple) else proxies[0]
 
     def copy(self, call: Call, operands: Sequence[Edge | None], results: Mapping[str, Edge]) -> None:
@@ -115,8 +114,17 @@ class Recorder:
         self._calls.append(replace(call, name=origin.layer, inputs=reads, outputs=writes))
         self.origins[origin.layer] = origin
 
+    def _result(self, edge: Edge, name: str) -> Edge:
+        if not isinstance(edge, TensorSequence):
+            return self._proxy(edge, name, [self._is_dynamic] * edge.ndim)
+        proxy = TensorSequence(edge.items)
+        self._names[proxy] = name
+        return proxy
+
     def _output(self, edge: Edge) -> Port:
         name = self._name(edge)
+        if isinstance(edge, TensorSequence):
+            return Port(name, is_sequence=True)
         return Port(name) if isinstance(edge, Deferred) else Port(name, tuple(plain(edge.shape)), edge.dtype)
 
     def _proxy(self, edge: Edge, name: str, dynamic: Sequence[bool]) -> Edge:

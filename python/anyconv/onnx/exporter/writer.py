@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ...errors import UnsupportedError
-from ...graph import Array, Constant, DType, Edge, State, snapshot
+from ...graph import BOOL, INT, Array, Constant, DType, Edge, State, snapshot
+from ...graph.arrays import computed_type
 from ...layers.base.layer import Layer
 from ...layers.base.ports import Port
 from ...system.files import PathLike, atomic_write
 from ..float16 import in_float16
-from ..importer.branches import Branch, flattened, nested
+from ..importer.subgraphs import Body, flattened, nested, own_inputs
+from ..importer.support import require_supported
 from ..int8 import in_integers
 from ..network import Call, Names, Network
 from ..opsets import downgrade
@@ -27,6 +30,7 @@ def write(
     network: Network, layer: Layer, metadata: Mapping[str, str], guesses: Collection[Edge], path: PathLike, dtype: DType
 ) -> None:
     """Writes the network of `layer`. `guesses` are the tensors that were told to be parameters or not by a guess."""
+    require_supported(network, in_branches=True)
     network, opset = downgrade(flattened(network))
     network, record = with_record(network, layer._states(), guesses)
     name = layer.layer_type
@@ -75,23 +79,30 @@ def _arrays(network: Network) -> dict[str, Array]:
 def _value_info(port: Port) -> onnx.ValueInfoProto:
     if port.dtype is None:
         return onnx.ValueInfoProto(name=port.name)
-    return helper.make_tensor_value_info(port.name, helper.np_dtype_to_tensor_dtype(port.dtype), port.shape)
+    make = helper.make_tensor_sequence_value_info if port.is_sequence else helper.make_tensor_value_info
+    return make(port.name, helper.np_dtype_to_tensor_dtype(port.dtype), port.shape)
 
 
 def _nodes(calls: Iterable[Call], opset: int, node_names: Names, tensor_names: Names) -> Iterator[onnx.NodeProto]:
-    def graph(branch: Branch, name: str) -> onnx.GraphProto:
-        """A branch's outputs must be distinct tensors of its own."""
-        ends = [Call("Identity", name, (each,), (tensor_names.fresh(each),)) for each in branch.outputs]
-        nodes = list(_nodes([*branch.calls, *ends], opset, node_names, tensor_names))
-        return helper.make_graph(nodes, name, [], [onnx.ValueInfoProto(name=end.outputs[0]) for end in ends])
+    def graph(call: Call, body: Body, name: str) -> onnx.GraphProto:
+        """A subgraph's outputs must be distinct tensors of its own."""
+        ends = [Call("Identity", name, (each,), (tensor_names.fresh(each),)) for each in body.outputs]
+        nodes = list(_nodes([*body.calls, *ends], opset, node_names, tensor_names))
+        inputs, outputs = list(map(Port, body.parameters)), [Port(end.outputs[0]) for end in ends]
+        if call.op == "Loop":
+            inputs[:2] = Port(inputs[0].name, (), INT), Port(inputs[1].name, (), BOOL)
+        for index, port in enumerate(reversed(call.attrs.get("scanned", ())), 1):  # needed if there is no iteration
+            dtype = None if port.dtype is None else computed_type(port.dtype)
+            outputs[-index] = replace(port, name=outputs[-index].name, dtype=dtype)
+        return helper.make_graph(nodes, name, list(map(_value_info, inputs)), list(map(_value_info, outputs)))
 
     for call in calls:
-        inputs = call.inputs[:1] if call.op == "If" else call.inputs
-        node = helper.make_node(call.op, inputs, call.outputs, node_names.fresh(call.name))
+        node = helper.make_node(call.op, own_inputs(call), call.outputs, node_names.fresh(call.name))
         for key, value in call.attrs.items():
-            kind: Any = onnx.defs.get_schema(call.op, opset).attributes[key].type
-            written = graph(value, f"{call.name}/{key}") if isinstance(value, Branch) else _attribute(value)
-            node.attribute.append(helper.make_attribute(key, written, attr_type=kind.value))
+            if key != "scanned":
+                kind: Any = onnx.defs.get_schema(call.op, opset).attributes[key].type
+                written = graph(call, value, f"{call.name}/{key}") if isinstance(value, Body) else _attribute(value)
+                node.attribute.append(helper.make_attribute(key, written, attr_type=kind.value))
         yield node
 
 

@@ -19,6 +19,7 @@ from ...errors import ShapeError
 from ...graph import FLOAT, Constant, Edge, NeedsValuesError, Node, Origin, Primitive, Shape, Tape, shape_error
 from ...graph import call as call_operator
 from ...graph.limits import MAX_NODES
+from ...graph.sequence import TensorSequence
 from ...ops.primitives import AVG_POOL, CONV, CONV_INPUT_GRAD, GATHER, MATMUL, MAX_POOL, RESAMPLE, SCATTER, views
 from ...ops.primitives.integers import EXACT_CONV, EXACT_MATMUL
 from ...ops.primitives.scalar import Function
@@ -78,6 +79,8 @@ class _Proof:
         """How to patch the calls that need it, by their first outputs."""
         one, many = dict(network.stored), dict(network.stored)
         for name, edge in inputs.items():
+            if isinstance(edge, TensorSequence):
+                raise self._refusal("takes a sequence")
             shape = tuple(map(int, edge.shape))
             one[name] = many[name] = Constant(edge.array) if isinstance(edge, Constant) else Edge(shape, edge.dtype)
             if name in batched:
@@ -99,7 +102,10 @@ class _Proof:
                             self._follow(tape)
                     results = self._apply(call, single_operands, operands, tape)
                     for name, edge in results.items():
-                        self._compare(singles[name].shape, edge, own_axis=name in outputs and bool(patches))
+                        if len(_tensors(singles[name])) != len(_tensors(edge)):
+                            raise self._refusal("gives a sequence whose length follows the batch")
+                        for single, tensor in zip(_tensors(singles[name]), _tensors(edge), strict=True):
+                            self._compare(single.shape, tensor, own_axis=name in outputs and bool(patches))
                 one.update(singles)
                 many.update(results)
         return patches
@@ -112,7 +118,7 @@ class _Proof:
         pairs = [
             (one, many) for one, many in zip(singles, operands, strict=True) if one is not None and many is not None
         ]
-        if any(many in self.places for _, many in pairs):
+        if any(many in self.places or isinstance(many, TensorSequence) for _, many in pairs):
             return
         if call.op in ("Expand", "Tile") or any(one.shape != many.shape for one, many in pairs):
             for position, edge in enumerate(operands):
@@ -156,7 +162,7 @@ class _Proof:
         return _gather_in_each_sample if is_flat and indices is singles[1] and shape[:1] == (1,) else None
 
     def _apply(self, call: Call, singles: Operands, operands: Operands, tape: Tape) -> dict[str, Edge]:
-        if not any(operand in self.places for operand in operands):
+        if not any(tensor in self.places for operand in operands for tensor in _tensors(operand)):
             return call.apply(operands)
         if any(map(_counts_samples, singles, operands)):
             raise self._refusal("computes with the batch size")
@@ -255,6 +261,10 @@ class _Proof:
             region[place.axis] == range(node.output.shape[place.axis]) for region in node.attrs["regions"]
         )
         return place if whole else None
+
+
+def _tensors(operand: Edge | None) -> Sequence[Edge]:
+    return () if operand is None else operand.items if isinstance(operand, TensorSequence) else (operand,)
 
 
 def _is_even(edge: Edge, axis_from_end: int) -> bool:

@@ -1,4 +1,4 @@
-"""Function inlining: a file's graph as one list of nodes, with the branches of each If before it.
+"""Function inlining: a file's graph as one list of nodes, with each subgraph before its If, Loop or Scan.
 
 The functions are the model's own, and the bodies that ONNX defines for operators which anyconv has no other form of.
 """
@@ -19,8 +19,9 @@ from ...errors import ModelError, UnsupportedError
 from ...graph import OPERATORS
 from ...graph.limits import require_inlined, require_nesting, require_nodes
 from ..network import Names
-from .branches import KEYS
+from .loops import in_one_form, is_batched_scan, over_the_batch
 from .qlinear import in_standard_operators
+from .subgraphs import BODIES, ENTER
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _REFUSALS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.defs.SchemaError, ValueError)
@@ -38,12 +39,12 @@ class _Extent:
 
 @dataclass(frozen=True)
 class _Scope:
-    """A branch, or one call of a function."""
+    """A subgraph, or one call of a function."""
 
     prefix: str = ""  # of its nodes' and tensors' names
     tensors: ChainMap[str, str] = field(default_factory=ChainMap)  # their names in the flat list
     attributes: Mapping[str, AttributeProto] | None = None  # those of the function's call
-    branches: int = 0  # how many Ifs it is in
+    depth: int = 0  # how many subgraphs it is in
 
 
 def _subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -54,7 +55,7 @@ def all_nodes(nodes: Iterable[NodeProto], depth: int = 0) -> Iterator[NodeProto]
     for node in nodes:
         yield node
         for graph in _subgraphs(node):
-            require_nesting("The model", depth + 1, "Ifs")
+            require_nesting("The model", depth + 1, "subgraphs")
             yield from all_nodes(graph.node, depth + 1)
 
 
@@ -132,12 +133,16 @@ class Inliner:
         require_nodes("The model", len(self.nodes) + 1)
         if _callee(node) in self._functions:
             function = self._functions[_callee(node)]
-            self._call(node, function, function.attribute_proto, scope.branches)
+            self._call(node, function, function.attribute_proto, scope.depth)
+        elif f"{node.domain}.{node.op_type}".endswith(ENTER):
+            raise ModelError(f'"{_name(node)}" has the operator {ENTER}, which is reserved.')
         elif node.domain not in STANDARD_DOMAINS:
             self.nodes += in_standard_operators(node, self._opset, self._names) or [node]
         elif node.op_type == "If":
             self._branch(node, scope)
-        elif node.op_type in OPERATORS or not _has_body(node.op_type, self._opset) or not self._expand(node):
+        elif node.op_type in BODIES:
+            self._loop(over_the_batch(node) if is_batched_scan(node, self._opset) else node, scope)
+        elif node.op_type in OPERATORS or not _has_body(node.op_type, self._opset) or not self._expand(node, scope):
             self.nodes.append(node)
 
     def _own_names(self, prefix: str, nodes: Iterable[NodeProto], taken: Iterable[str] = ()) -> dict[str, str]:
@@ -145,9 +150,7 @@ class Inliner:
         self._grow(len(prefix) * len(own))
         return {name: self._names.fresh(prefix + name) for name in sorted(own)}
 
-    def _call(
-        self, node: NodeProto, function: FunctionProto, defaults: Iterable[AttributeProto], branches: int = 0
-    ) -> None:
+    def _call(self, node: NodeProto, function: FunctionProto, defaults: Iterable[AttributeProto], depth: int) -> None:
         prefix = f"{_name(node)}/"
         if len(node.input) > len(function.input) or len(node.output) > len(function.output):
             raise ModelError(f'{node.op_type} "{_name(node)}" has more inputs or outputs than its function.')
@@ -157,9 +160,9 @@ class Inliner:
         self._grow(len(function.input) + len(function.attribute_proto))
         tensors |= self._own_names(prefix, function.node, tensors)
         attributes = {attribute.name: attribute for attribute in (*defaults, *node.attribute)}
-        if any(attribute.HasField("g") for attribute in attributes.values()):
+        if _callee(node) in self._functions and any(attribute.HasField("g") for attribute in attributes.values()):
             raise UnsupportedError(f'{node.op_type} "{_name(node)}" is a function that takes a graph as an attribute.')
-        scope = _Scope(prefix, ChainMap(tensors), attributes, branches)
+        scope = _Scope(prefix, ChainMap(tensors), attributes, depth)
         for inner in function.node:
             self._add(inner, scope)
         # A function may return an input, or one tensor twice.
@@ -167,21 +170,36 @@ class Inliner:
 
     def _branch(self, node: NodeProto, outer: _Scope) -> None:
         graphs, results = {attribute.name: attribute.g for attribute in node.attribute}, []
-        require_nesting("The model", outer.branches + 1, "Ifs")
-        for key in KEYS:
-            graph, prefix = graphs.get(key), f"{_name(node)}/{key.removesuffix('_branch')}/"
+        for key in BODIES["If"]:
+            graph = graphs.get(key)
             if graph is None or len(node.input) != 1 or not node.input[0] or len(graph.output) != len(node.output):
                 raise ModelError(f'If "{_name(node)}" needs a condition, and two branches that give all its outputs.')
-            stored = {tensor.name: self._names.fresh(tensor.name) for tensor in graph.initializer}
-            self.initializers += [(stored[tensor.name], tensor) for tensor in graph.initializer]
-            tensors = outer.tensors.new_child(stored | self._own_names("", graph.node))
-            scope = _Scope(prefix, tensors, outer.attributes, outer.branches + 1)
-            for inner in graph.node:
-                self._add(inner, scope)
-            results += [scope.tensors.get(value.name, value.name) for value in graph.output]
-        if "" in results:
-            raise ModelError(f'If "{_name(node)}" has a branch with an output that has no name.')
+            results += self._subgraph(graph, f"{_name(node)}/{key.removesuffix('_branch')}/", outer, {})
         self.nodes.append(helper.make_node("If", [*node.input, *results], node.output, node.name))
+
+    def _loop(self, node: NodeProto, outer: _Scope) -> None:
+        """A Loop or a Scan."""
+        name = _name(node)
+        form = in_one_form(node, name, self._names)
+        parameters = {own: self._names.fresh(f"{name}/{own}") for own in form.parameters}
+        self.nodes += [*form.before, helper.make_node(ENTER, form.inputs, [*parameters.values()], f"{name}/enter")]
+        results = self._subgraph(form.body, f"{name}/", outer, parameters)
+        self.nodes.append(helper.make_node(node.op_type, [parameters[form.parameters[0]], *results], node.output, name))
+        self.nodes[-1].attribute.extend(form.attributes)
+
+    def _subgraph(self, graph: GraphProto, prefix: str, outer: _Scope, parameters: dict[str, str]) -> list[str]:
+        """Adds its nodes, and returns the names of its results."""
+        require_nesting("The model", outer.depth + 1, "subgraphs")
+        stored = {tensor.name: self._names.fresh(tensor.name) for tensor in graph.initializer}
+        self.initializers += [(stored[tensor.name], tensor) for tensor in graph.initializer]
+        tensors = outer.tensors.new_child(parameters | stored | self._own_names("", graph.node))
+        scope = _Scope(prefix, tensors, outer.attributes, outer.depth + 1)
+        for inner in graph.node:
+            self._add(inner, scope)
+        results = [tensors.get(value.name, value.name) for value in graph.output]
+        if "" in results:
+            raise ModelError(f'The subgraph "{prefix[:-1]}" has an output that has no name.')
+        return results
 
     def _require_same_meaning(self, function: FunctionProto) -> None:
         """ONNX lets a function import another opset than the model only where that changes none of its operators."""
@@ -193,17 +211,18 @@ class Inliner:
                     f"{self._opset}."
                 )
 
-    def _expand(self, node: NodeProto) -> bool:
+    def _expand(self, node: NodeProto, scope: _Scope) -> bool:
         """Adds ONNX's body for the node, if anyconv has all that it needs. If not, it is refused by its own name."""
         schema, count = onnx.defs.get_schema(node.op_type, self._opset), len(self.nodes)
         try:
             body = FunctionProto.FromString(self._body(node, schema))
         except (*_REFUSALS, KeyError, RuntimeError):
             return False
-        if not body.node or any(map(_subgraphs, body.node)):
+        if not body.node:
             return False
-        self._call(node, body, [each.default_value for each in schema.attributes.values() if each.default_value.name])
-        if all(inner.op_type in OPERATORS or inner.op_type == "Constant" for inner in self.nodes[count:]):
+        defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
+        self._call(node, body, defaults, scope.depth)
+        if all(inner.op_type in OPERATORS or inner.op_type in ("Constant", ENTER) for inner in self.nodes[count:]):
             return True
         del self.nodes[count:]
         self._typed = min(self._typed, count)
@@ -225,11 +244,10 @@ class Inliner:
         opsets = [helper.make_opsetid("", self._opset)]
         for node in self.nodes[self._typed :]:
             with suppress(*_REFUSALS, KeyError):
-                if node.op_type == "If":
-                    chosen = [types[name].tensor_type.elem_type for name in node.input[1:]]
-                    types.update(
-                        zip(node.output, (helper.make_tensor_type_proto(each, None) for each in chosen), strict=False)
-                    )
+                if node.op_type in (*BODIES, ENTER):  # a Loop's first result is its condition
+                    sources = node.input[{ENTER: 0, "Loop": 2}.get(node.op_type, 1) :]
+                    pairs = zip(node.output, sources, strict=False)
+                    types.update({name: _of_any_shape(types[source]) for name, source in pairs if source in types})
                     continue
                 known, schema = (
                     {name: types[name] for name in node.input if name},
@@ -237,6 +255,11 @@ class Inliner:
                 )
                 types.update(onnx.shape_inference.infer_node_outputs(schema, node, known, opset_imports=opsets))
         self._typed, self._typed_initializers = len(self.nodes), len(self.initializers)
+
+
+def _of_any_shape(declared: TypeProto) -> TypeProto:
+    is_tensor = declared.HasField("tensor_type")
+    return helper.make_tensor_type_proto(declared.tensor_type.elem_type, None) if is_tensor else declared
 
 
 def _name(node: NodeProto) -> str:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 from ...errors import ModelError, some
-from ...graph import FLOAT, INT, Edge, NeedsValuesError, Origin, Parameter, as_edge, current_tape, shape_error
+from ...graph import FLOAT, INT, Edge, Origin, Parameter, as_edge, current_tape, shape_error
 from ...graph import call as call_operator
 from ...graph.arrays import computed_type
-from ...graph.deferred import Deferred
 from ...graph.inplace import latest, untracked
+from ...graph.sequence import TensorSequence
 from ...layers.base.calls import note_node
 from ...layers.base.metadata import CLASSES_KEY
 from ...layers.base.ports import Port
@@ -24,6 +24,7 @@ from .batching import Batching
 from .inventory import Inventory
 from .modes import apply_in_mode
 from .states import NetworkStates
+from .support import require_supported
 from .tail import TailBuilder
 
 
@@ -58,13 +59,17 @@ class OnnxModel(NetworkStates):
         return model
 
     def forward(self, *inputs: Any) -> Edge | tuple[Edge, ...]:
+        self._require_supported()
         ports = self._network.inputs
-        if len(inputs) != len(ports):
+        grouped = _by_port(ports, [latest(as_edge(edge)) for edge in inputs])
+        if grouped is None:
             raise shape_error(f"takes the inputs {[port.name for port in ports]}, got {len(inputs)}.")
-        pairs = zip(ports, inputs, strict=True)
-        given = {port.name: accept_input(port, latest(as_edge(edge))) for port, edge in pairs}
+        given = {port.name: accept_input(port, edge) for port, edge in zip(ports, grouped, strict=True)}
         with untracked():
             return self._record(given)
+
+    def _require_supported(self) -> None:
+        require_supported(self._network)
 
     def _record(self, given: dict[str, Edge]) -> Edge | tuple[Edge, ...]:
         network, tape = self._network, current_tape()
@@ -80,13 +85,13 @@ class OnnxModel(NetworkStates):
         for call in network.calls:
             with tape.within(Origin(prefix + call.name, call.op, tape.origin.pin)):
                 call, operands = batching.prepare(call, edges)
-                results = _planned(call, operands, is_frozen=self._keeps_statistics(call)) or tail.defer(call, operands)
+                results = tail.apply(call, operands, Call.apply if self._keeps_statistics(call) else apply_in_mode)
                 note_node(self, results, operands, guesses)
             edges.update(results)
         tape.counters += self._batch_counters(tape.updates)
-        tail.record(edges, [port.name for port in network.outputs])
-        tape.named.update({(prefix, name): edge for name, edge in edges.items()})
-        outputs = tuple(edges[port.name] for port in network.outputs)
+        outputs = tuple(tail.record(edges, [port.name for port in network.outputs]))
+        tensors = ((name, edge) for name, edge in edges.items() if not isinstance(edge, TensorSequence))
+        tape.named.update({(prefix, name): edge for name, edge in tensors})
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _describe(self) -> str:
@@ -108,6 +113,14 @@ class OnnxModel(NetworkStates):
         return tuple(size if isinstance(size, int) else 256 if axis else 1 for axis, size in enumerate(shape))
 
 
+def _by_port(ports: Sequence[Port], edges: Sequence[Edge]) -> list[Edge] | None:
+    """A sequence comes as `Signature.match` lays it out. None if the counts do not agree."""
+    rest, found = iter(edges), []
+    for port, edge in zip(ports, rest, strict=False):
+        found.append(TensorSequence(islice(rest, int(edge.shape[0]))) if port.is_sequence and edge.ndim == 1 else edge)
+    return found if len(found) == len(ports) and next(rest, None) is None else None
+
+
 def _fits(declared: Sequence[int | str | None], shape: Sequence[int]) -> bool:
     """A declared batch of 1 is no limit."""
     return len(declared) == len(shape) and all(
@@ -118,6 +131,8 @@ def _fits(declared: Sequence[int | str | None], shape: Sequence[int]) -> bool:
 
 def accept_input(port: Port, edge: Edge) -> Edge:
     """The input in its declared type, if it has the declared shape. The error says what it looks like instead."""
+    if isinstance(edge, TensorSequence):
+        return TensorSequence(accept_input(port, item) for item in edge.items)
     shape = edge.shape
     if port.shape is not None and not _fits(port.shape, shape):
         guesses = {
@@ -140,11 +155,3 @@ def accept_input(port: Port, edge: Edge) -> Edge:
         return edge
     is_as_given = edge.dtype == INT and wanted_type.kind in "iu" and current_tape().recorder is None
     return narrowed(edge, wanted_type) if is_as_given else call_operator("Cast", edge, to=wanted_type)
-
-
-def _planned(call: Call, operands: Sequence[Edge | None], *, is_frozen: bool) -> dict[str, Edge] | None:
-    """The call's outputs, unless it needs values that only a run has."""
-    if not any(isinstance(operand, Deferred) for operand in operands):
-        with suppress(NeedsValuesError):
-            return call.apply(operands) if is_frozen else apply_in_mode(call, operands)
-    return None

@@ -20,18 +20,19 @@ from onnx import AttributeProto, TensorProto
 from ...errors import ModelError, ShapeError, UnsupportedError
 from ...graph import Constant, Edge, Origin, Tape
 from ...graph.limits import require_nodes
+from ...layers.base.ports import Port
 from ...system.files import PathLike, diagnose, read_file
 from ..float16 import folded
 from ..int8 import master_weights, with_master_weights
 from ..network import Call, Names, Network, in_order
 from ..opsets import OLDEST, is_unchanged, upgrade
 from ..record import RECORD_KEY, Record, read_record
-from .branches import nested
 from .inlining import STANDARD_DOMAINS, Inliner, all_nodes
 from .inventory import Inventory
 from .modes import for_inference
-from .support import require_supported
-from .tensors import read_array, read_dtype, read_port, require_room
+from .subgraphs import BODIES, nested
+from .support import refused, require_some_support, require_supported, with_refusals
+from .tensors import read_array, read_dtype, read_port, require_room, unsupported_type
 from .trainable.dynamo import is_from_dynamo, read_dynamo
 from .trainable.evidence import Evidence
 from .trainable.parameters import with_parameters, with_recorded_states
@@ -47,6 +48,8 @@ _TYPE_ATTRIBUTES = {  # integers that stand for element types; but for Cast, 0 s
     ("EyeLike", "dtype"),
     ("QuantizeLinear", "output_dtype"),
     ("QuantizeLinear", "precision"),
+    *((f"Random{kind}{like}", "dtype") for kind in ("Normal", "Uniform") for like in ("", "Like")),
+    ("SequenceEmpty", "dtype"),
 }
 
 
@@ -67,24 +70,29 @@ def read(
     flat = Inliner(model, opset)
     attributes = ((node.name, each.t) for node in flat.nodes for each in node.attribute if each.HasField("t"))
     require_room(chain(flat.initializers, attributes))
+    unread: dict[str, Call] = {}
     for name, tensor in flat.initializers:
-        if name in stored:
+        if name in stored or name in unread:
             raise ModelError(f'The model has two initializers named "{name}".')
-        stored[name] = Constant(read_array(tensor, f'Initializer "{name}"', path))
-    inputs = tuple(read_port(value) for value in graph.input if value.name not in stored)
-    outputs = tuple(read_port(value) for value in graph.output)
+        if kind := unsupported_type(tensor.data_type):
+            unread[name] = refused(Call("Constant", name, (), (name,)), f"An initializer of {kind}")
+        else:
+            stored[name] = Constant(read_array(tensor, f'Initializer "{name}"', path))
+    fed = (value for value in graph.input if value.name not in stored and value.name not in unread)
+    inputs = tuple(read_port(value.name, value.type) for value in fed)
+    outputs = tuple(_port_or_name(value.name, value.type) for value in graph.output)
     if len({port.name for port in inputs}) < len(inputs):
         raise ModelError(f"The model names an input twice: {[port.name for port in inputs]}.")
 
     given = [*stored, *(port.name for port in inputs)]
-    calls = in_order(_calls(flat.nodes, opset, path), given, [port.name for port in outputs])
+    calls = in_order([*unread.values(), *_calls(flat.nodes, opset, path)], given, [port.name for port in outputs])
     network = Network(calls, stored, inputs, outputs, header=_header(model))
     metadata = {as_text(entry.key): as_text(entry.value) for entry in model.metadata_props}
     record = read_record(metadata.pop(RECORD_KEY)) if RECORD_KEY in metadata else None
     if record:
         network, stored = folded(network, record.roles())
     network = upgrade(network, opset).up_to(outputs)
-    network = require_supported(network if keep_modes else for_inference(network))
+    network = with_refusals(network if keep_modes else for_inference(network))
     _try_fills(network)
     masters = master_weights(network, record.roles()) if record else {}
     if record and record.describes(stored | masters):
@@ -92,7 +100,26 @@ def read(
     else:
         evidence = _evidence(model, record, network, stored)
         network, inventory = with_parameters(network, evidence, state_order(stored))
-    return nested(network), inventory, metadata
+    network = nested(network)
+    require_some_support(network)
+    _require_output_types(network, graph.output)
+    return network, inventory, metadata
+
+
+def _port_or_name(name: str, declared: onnx.TypeProto) -> Port:
+    with suppress(UnsupportedError):
+        return read_port(name, declared)
+    return Port(name)
+
+
+def _require_output_types(network: Network, outputs: Iterable[onnx.ValueInfoProto]) -> None:
+    """An output of another type is no obstacle to `cut` if it comes from an unsupported node, as ZipMap's does."""
+    try:
+        require_supported(network)
+    except UnsupportedError:
+        return
+    for value in outputs:
+        read_port(value.name, value.type)
 
 
 def _evidence(model: onnx.ModelProto, record: Record | None, network: Network, stored: Mapping[str, Edge]) -> Evidence:
@@ -182,9 +209,13 @@ def _calls(nodes: Iterable[onnx.NodeProto], opset: int, path: Path | None) -> li
         standard = node.domain in STANDARD_DOMAINS
         op = node.op_type if standard else f"{node.domain}.{node.op_type}"
         call = Call(op, names.fresh(node.name or next(iter(node.output), op)), tuple(node.input), tuple(node.output))
-        # An operator that is unknown or is a loop is refused by name later, together with all others.
-        if standard and onnx.defs.has(op) and not _takes_graphs(op):
-            _check(node, call, opset)
+        # An operator that is unknown is refused by name later, together with all others.
+        if standard and onnx.defs.has(op) and (op in BODIES or not _takes_graphs(op)):
+            if op not in BODIES:  # which the Inliner has checked
+                _check(node, call, opset)
+            if kind := next(filter(None, map(unsupported_type, _element_types(node))), None):
+                calls.append(refused(call, f"{op} to {kind}" if op == "Cast" else f"{op} of {kind}"))
+                continue
             attrs = {attribute.name: _attribute(attribute, call, path) for attribute in node.attribute}
             call = replace(call, attrs={name: value for name, value in attrs.items() if value is not None})
         calls.append(call)
@@ -194,6 +225,10 @@ def _calls(nodes: Iterable[onnx.NodeProto], opset: int, path: Path | None) -> li
 @cache
 def _takes_graphs(op: str) -> bool:
     return any(each.type == each.type.GRAPH for each in onnx.defs.get_schema(op).attributes.values())
+
+
+def _element_types(node: onnx.NodeProto) -> list[int]:
+    return [each.i if (node.op_type, each.name) in _TYPE_ATTRIBUTES else each.t.data_type for each in node.attribute]
 
 
 def _check(node: onnx.NodeProto, call: Call, opset: int) -> None:
@@ -228,6 +263,8 @@ def _attribute(attribute: AttributeProto, call: Call, path: Path | None) -> Any:
         raise ModelError(f'{call} needs 0 or 1 as "{attribute.name}", got {value}.')
     if attribute.type == AttributeProto.STRINGS:
         return list(map(as_text, value))
+    if attribute.type == AttributeProto.TYPE_PROTOS:
+        return [_port_or_name(call.name, declared) for declared in value]
     if isinstance(value, TensorProto):
         return read_array(value, str(call), path)
     return as_text(value) if isinstance(value, bytes) else value

@@ -1,44 +1,86 @@
-"""Operator support: a model that anyconv cannot run gets one error with every reason."""
+"""Operator support. A node that anyconv cannot run matters only once it has to, and one error then has every reason."""
 
 from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
+from typing import NoReturn
 
 import numpy as np
 
 from ...errors import UnsupportedError, some
-from ...graph import OPERATORS, Constant, Edge
+from ...graph import OPERATORS, Edge, operator, subject
 from ..exporter.decompositions import DECOMPOSITIONS
 from ..network import Call, Network
-from .branches import on_data
+from . import control_flow  # noqa: F401 (adds its operators to the table)
+from .subgraphs import ENTER, bodies_of
 
-NOT_STANDARD = frozenset({*DECOMPOSITIONS, "FakeQuantize"})  # operators that no file has
+_REFUSED = "Unsupported"
+NOT_STANDARD = frozenset({*DECOMPOSITIONS, "FakeQuantize", _REFUSED})  # operators that no file has
 _MOST_OUTPUTS = {"BatchNormalization": 3}  # where ONNX has more
+
+
+@operator(_REFUSED)
+def refuse(*inputs: Edge, feature: str) -> NoReturn:
+    raise UnsupportedError(f"{subject().replace(_REFUSED, 'The node', 1)} needs {feature}, which is not supported.")
+
+
+def refused(call: Call, feature: str) -> Call:
+    """A stand-in for the call, which `cut` can remove."""
+    return Call(_REFUSED, call.name, tuple(filter(None, call.inputs)), call.outputs, {"feature": feature})
+
+
+def with_refusals(network: Network) -> Network:
+    """The flat network with stand-ins for what is not supported, and without optional outputs that nothing reads."""
+    used, calls = network.used(), []
+    doubles = {port.name for port in network.inputs if port.dtype == np.float64}
+    for call in network.calls:
+        if call.op == ENTER or (call.op == _REFUSED and call.attrs):
+            calls.append(call)
+        elif feature := _missing_feature(call, used, doubles):
+            calls.append(refused(call, feature))
+        else:
+            calls.append(_with_used_outputs(call, used))
+    return replace(network, calls=tuple(calls))
+
+
+def _refusals(calls: Iterable[Call], *, in_branches: bool) -> Iterator[Call]:
+    for call in calls:
+        if call.op == _REFUSED:
+            yield call
+        for body in bodies_of(call).values() if in_branches or call.op != "If" else ():
+            yield from _refusals(body.calls, in_branches=in_branches)
+
+
+def require_supported(network: Network, *, in_branches: bool = False) -> None:
+    """Of a nested network. Unless `in_branches`, a branch of an If is refused only when it is taken."""
+    if any(_refusals(network.calls, in_branches=in_branches)):
+        missing: dict[str, list[str]] = defaultdict(list)
+        for call in _refusals(network.calls, in_branches=True):
+            missing[call.attrs["feature"]].append(call.name)
+        lines = "".join(f"\n  {feature}: {some(nodes)}" for feature, nodes in sorted(missing.items()))
+        raise UnsupportedError(
+            "The model needs operators that are not supported; `cut` gives the part before them. They are, with their "
+            f"nodes:{lines}"
+        )
+
+
+def require_some_support(network: Network) -> None:
+    """If every node comes after one that is not supported, no `cut` can help."""
+    lost: set[str] = set()
+    for call in network.calls:
+        if call.op != _REFUSED and lost.isdisjoint(call.inputs):
+            return
+        lost.update(filter(None, call.outputs))
+    require_supported(network)
 
 
 @cache
 def _arguments(op: str) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(OPERATORS[op].function).parameters
-
-
-def require_supported(network: Network) -> Network:
-    """The network without the optional outputs that nothing reads."""
-    used = network.used()
-    missing: dict[str, list[str]] = defaultdict(list)
-    undecided = on_data(network)
-    doubles = {port.name for port in network.inputs if port.dtype == np.float64}
-    for call in network.calls:
-        feature = "If on data" if call.name in undecided else _missing_feature(call, network, used, doubles)
-        if feature is not None:
-            missing[feature].append(call.name)
-    if missing:
-        lines = "".join(f"\n  {feature}: {some(nodes)}" for feature, nodes in sorted(missing.items()))
-        raise UnsupportedError(f"The model needs operators that are not supported. They are, with their nodes:{lines}")
-    return replace(network, calls=tuple(_with_used_outputs(call, used) for call in network.calls))
 
 
 def _output_count(call: Call, used: set[str]) -> int:
@@ -54,9 +96,9 @@ def _with_used_outputs(call: Call, used: set[str]) -> Call:
     return replace(call, outputs=(*call.outputs, "", "")[:count], attrs=attrs)
 
 
-def _missing_feature(call: Call, network: Network, used: set[str], doubles: set[str]) -> str | None:
+def _missing_feature(call: Call, used: set[str], doubles: set[str]) -> str | None:
     if call.op not in OPERATORS or call.op in NOT_STANDARD:
-        return call.op
+        return call.op or "A node with no operator"
     arguments = _arguments(call.op)
     if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
         for name, value in call.attrs.items():
@@ -66,11 +108,4 @@ def _missing_feature(call: Call, network: Network, used: set[str], doubles: set[
         return f"{call.op} with {count} outputs"
     if call.op == "Log1p" and call.inputs[0] in doubles:
         return "Log1p of a float64 input"  # in float32, values near -1 would become -1, and the result infinite
-    if call.op == "Dropout" and len(call.inputs) > 2 and _drops(*map(network.stored.get, call.inputs[1:])):
-        return "Dropout with training_mode=1"
     return None
-
-
-def _drops(ratio: Edge | None, mode: Edge | None) -> bool:
-    never = isinstance(ratio, Constant) and not ratio.array.any()
-    return isinstance(mode, Constant) and bool(mode.array.any()) and not never

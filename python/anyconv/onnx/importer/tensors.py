@@ -45,12 +45,18 @@ def require_room(tensors: Iterable[tuple[str, TensorProto]]) -> None:
                 )
 
 
+def unsupported_type(code: int) -> str | None:
+    """The name of an element type that ONNX has and anyconv has not."""
+    is_unsupported = code and code not in _TYPES and code in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(code).lower() if is_unsupported else None
+
+
 def read_dtype(code: int, what: str) -> DType:
     if code in _TYPES:
         return _TYPES[code]
-    if not code or code not in TensorProto.DataType.values():
-        raise ModelError(f"{what} has no valid element type.")
-    raise UnsupportedError(f"{what} has the type {TensorProto.DataType.Name(code).lower()}, which is not supported.")
+    if name := unsupported_type(code):
+        raise UnsupportedError(f"{what} has the type {name}, which is not supported.")
+    raise ModelError(f"{what} has no valid element type.")
 
 
 def read_array(tensor: TensorProto, what: str, model_path: Path | None) -> Array:
@@ -70,12 +76,18 @@ def read_array(tensor: TensorProto, what: str, model_path: Path | None) -> Array
     return clean(array, computed_type(dtype))
 
 
-def read_port(value: onnx.ValueInfoProto) -> Port:
-    kind = value.type.WhichOneof("value")
+def read_port(name: str, declared: onnx.TypeProto) -> Port:
+    kind = declared.WhichOneof("value")
+    if kind == "sequence_type":
+        item = read_port(name, declared.sequence_type.elem_type)
+        if item.is_sequence or (item.dtype is not None and item.dtype != computed_type(item.dtype)):
+            raise UnsupportedError(f'"{name}" is a sequence of other than float32, bool or integer tensors.')
+        return Port(name, dtype=item.dtype, is_sequence=True)
     if kind not in (None, "tensor_type"):
-        raise UnsupportedError(f'"{value.name}" is a {str(kind).removesuffix("_type")}; only tensors are supported.')
-    declared = value.type.tensor_type
-    require_rank(f'"{value.name}"', len(declared.shape.dim))
-    sizes = tuple(size.dim_value if size.dim_value > 0 else size.dim_param or None for size in declared.shape.dim)
-    dtype = read_dtype(declared.elem_type, f'"{value.name}"') if declared.elem_type else None
-    return Port(value.name, sizes if declared.HasField("shape") else None, dtype)
+        found = str(kind).removesuffix("_type")
+        raise UnsupportedError(f'"{name}" has the type {found}; only tensors and sequences are supported.')
+    tensor = declared.tensor_type
+    require_rank(f'"{name}"', len(tensor.shape.dim))
+    sizes = tuple(size.dim_value if size.dim_value > 0 else size.dim_param or None for size in tensor.shape.dim)
+    dtype = read_dtype(tensor.elem_type, f'"{name}"') if tensor.elem_type else None
+    return Port(name, sizes if tensor.HasField("shape") else None, dtype)

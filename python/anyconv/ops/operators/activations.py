@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from ...graph import FLOAT, Edge, as_edge, axis, operator, shape_error, unsupported
 from ..primitives.activations import ASINH, CLIP, ELU, GELU, MISH, SOFTPLUS
 from ..primitives.normalization import LOG_SOFTMAX, SOFTMAX
+from ..primitives.random import uniform
 from ..primitives.scalar import MAXIMUM, MINIMUM, TANH, WHERE, broadcast_shape, number, single_value
 from ..primitives.views import broadcast
 from .casts import converted
@@ -57,13 +60,21 @@ def prelu(x: Edge, slope: Edge) -> Edge:
 
 @operator("Dropout")
 def dropout(
-    x: Edge, ratio: Edge | None = None, training_mode: Edge | None = None, *, outputs: int = 1
+    x: Edge, ratio: Edge | None = None, training_mode: Edge | None = None, *, seed: int | None = None, outputs: int = 1
 ) -> Edge | tuple[Edge, Edge]:
-    """Outside training. In training, a loaded model calls `ops.dropout` in its place."""
+    """It drops only with `training_mode`. In training, a loaded model calls `ops.dropout` in its place."""
     is_forced = training_mode is not None and values(training_mode, "mode").any()
-    if is_forced and (ratio is None or values(ratio, "ratio").any()):
-        raise unsupported("drops at random outside training too, which is not supported.")
-    return x if outputs == 1 else (x, broadcast(as_edge(True), x.shape))
+    ratios = values(ratio, "ratio") if is_forced and ratio is not None else np.array(0.5 * is_forced)
+    if ratios.size != 1 or not 0 <= ratios.item() < 1:
+        raise shape_error(f"needs one ratio from 0 to below 1, got {ratios.tolist()}.")
+    if not ratios.item():
+        return x if outputs == 1 else (x, broadcast(as_edge(True), x.shape))
+    if seed is not None:
+        raise unsupported("asks for the draws of its own `seed`, which is not supported. Remove that, and use ac.seed.")
+    require_float(x)
+    is_kept = uniform(x.shape) >= ratios.item()
+    y = x * (is_kept * (1 / (1 - ratios.item())))
+    return y if outputs == 1 else (y, is_kept)
 
 
 @operator("HardSigmoid")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
-from ...graph import Edge, operator
+from ...graph import Edge, operator, shape_error
 from ..primitives.random import uniform
 from ..primitives.scalar import COS, LOG, SQRT
 
@@ -21,3 +23,21 @@ def randn_like(x: Edge, *, mean: float = 0.0, scale: float = 1.0, dtype: object 
     radii, turns = uniform(x.shape), uniform(x.shape)
     draws = SQRT(LOG(1 - radii) * -2) * COS(turns * math.tau)
     return draws if (mean, scale) == (0, 1) else draws * scale + mean
+
+
+def _of_shape(shape: Sequence[int]) -> Edge:
+    if min(shape, default=0) < 0:
+        raise shape_error(f"cannot fill shape {tuple(shape)}.")
+    return Edge(tuple(shape))
+
+
+@operator("RandomUniform")
+def rand(*, shape: Sequence[int], **attrs: Any) -> Edge:
+    draws: Edge = rand_like(_of_shape(shape), **attrs)
+    return draws
+
+
+@operator("RandomNormal")
+def randn(*, shape: Sequence[int], **attrs: Any) -> Edge:
+    draws: Edge = randn_like(_of_shape(shape), **attrs)
+    return draws

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from ...graph import INT, Array, Edge, Primitive, Shape, Spec, as_edge, current_tape
+from ...randomness import fresh_seed
 from .scalar import ADD
 from .views import permute
 
@@ -35,6 +36,8 @@ def skipping(seed: Edge, count: int) -> Edge:
 def uniform(shape: Shape) -> Edge:
     """Numbers that are new in each run, and independent of the trace's other random nodes."""
     tape = current_tape()
+    if tape.compute is not None:  # in a tail, which has the values at once
+        return UNIFORM(as_edge([fresh_seed()]), shape=shape, stream=0)
     if tape.seed is None:
         tape.seed = Edge((1,), INT)
     tape.streams += 1

@@ -11,6 +11,7 @@ from enum import Flag, auto
 from ....errors import Error
 from ....graph import FLOAT, Constant, Edge, Shape, Tape
 from ...network import Call, Network
+from ..subgraphs import ENTER
 from .patterns import is_color_shift, is_flat
 from .weight_operands import STATISTICS, VIEWS, WEIGHTS, Channels, is_per_channel, output_channels, transposed_channels
 
@@ -71,6 +72,7 @@ class Usage:
     def __init__(self, network: Network) -> None:
         self._network = network
         self.data = {port.name for port in network.inputs}  # the tensors that depend on the inputs' values
+        self.data.update(name for call in network.calls if call.op == ENTER for name in call.outputs)
         self.uses: dict[str, Use] = defaultdict(lambda: Use.NONE)
         # For data, a number for the way that it has come since its last weights with distinct values. The branches of
         # a siamese network have equal lineages.
