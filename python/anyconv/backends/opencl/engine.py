@@ -13,13 +13,14 @@ from ...errors import DeviceError
 from ...graph import Primitive
 from ...ops import primitives
 from ...ops.primitives.normalization import MOMENTS
+from ...ops.primitives.scalar import CAST
 from .. import Address, BackendType, Buffer, Engine, Implementation, Segment, Step, View
 from .libdnn.convolution import Conv2dLibDNNOp
 from .libdnn.matmul import MatmulLibDNNOp
 from .ops.convolution import Conv2dOpenCLOp
 from .ops.copy import strided_copy
 from .ops.indexing import IndexingOpenCLOp
-from .ops.map import MapOpenCLOp, conversion
+from .ops.map import ByteCastOpenCLOp, MapOpenCLOp, conversion
 from .ops.map_merging import merged_maps
 from .ops.matmul import MatmulOpenCLOp
 from .ops.moments import MomentsOpenCLOp
@@ -49,6 +50,7 @@ _IMPLEMENTATIONS: dict[Primitive, Sequence[Callable[[Limits], Implementation]]] 
     primitives.MATMUL: (MatmulLibDNNOp, MatmulOpenCLOp),
     MOMENTS: (MomentsOpenCLOp,),
     primitives.MAP: (MapOpenCLOp,),
+    CAST: (ByteCastOpenCLOp,),
     primitives.RESAMPLE: (ResampleOpenCLOp,),
     primitives.GATHER: (IndexingOpenCLOp,),
     primitives.SCATTER: (IndexingOpenCLOp,),

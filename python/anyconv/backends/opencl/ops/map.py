@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ....graph import Node, Shape
+from ....graph import FLOAT, Node, Shape
 from ....ops.primitives import Instruction, Program, Result
 from ... import Builder, Claim, Refusal, Surroundings, View
+from ...storage_types import UINT8
 from ..implementation import OpenCLOp, estimate
 from ..runtime.limits import MAX_ELEMENTS, Limits, ceil_div, power_of_two_above, power_of_two_below
 from .map_launcher import MapLauncher, Nest, operands
@@ -118,3 +119,17 @@ class MapOpenCLOp(OpenCLOp):
 
         algorithm = "reduction" if program.axes else "elementwise"
         return [Claim(algorithm, estimate(self.limits, node, 0.5), emit, types={self.limits.activations})]
+
+
+class ByteCastOpenCLOp(OpenCLOp):
+    """From uint8 to float32, so that pixels cross the bus as bytes."""
+
+    def offers(self, node: Node, surroundings: Surroundings) -> Sequence[Claim] | Refusal:
+        if (node.inputs[0].dtype, node.output.dtype) != (UINT8.logical, FLOAT):
+            return []
+
+        def emit(builder: Builder) -> None:
+            source, result = builder.read(node.inputs[0]), builder.write(node.output)
+            builder.add(conversion(self.limits, source, result), [source], [result])
+
+        return [Claim("elementwise", estimate(self.limits, node, 0.5), emit)]
