@@ -178,6 +178,8 @@ class Session:
         epochs: int = 1,
         batch_size: int = 64,
         shuffle: bool = True,
+        drop_last: bool = False,
+        num_workers: int | None = None,
         validation: Any = None,
         callbacks: Sequence[Callback] = (),
         patience: int | None = None,
@@ -187,7 +189,7 @@ class Session:
         progress: bool | None = None,
         comm: Any = None,
     ) -> History:
-        """Trains on arrays, or with no `y` on an `ac.data` set or an iterable of (x, y) batches.
+        """Trains on arrays, or with no `y` on a data set of samples or an iterable of (x, y) batches.
 
         Returns `loss` for each epoch, and with `validation` also `val_loss` and, for class labels, `val_accuracy`.
         Each callback gets that history after every epoch, and stops the run by returning True. `checkpoint` is written
@@ -209,6 +211,8 @@ class Session:
                 epochs=epochs,
                 batch_size=batch_size,
                 shuffle=shuffle,
+                drop_last=drop_last,
+                num_workers=num_workers,
                 validation=validation,
                 callbacks=callbacks,
                 patience=patience,
@@ -225,9 +229,11 @@ class Session:
         settings = replace(placement.settings, threads=choose_threads(placement.settings.threads, ranks_on_cores))
         self._place(self._runner.model, self._wanted, settings, placement.backend, local_rank)
 
-    def evaluate(self, x: Any, y: Any = None, *, loss: Loss | None = None, batch_size: int = 256) -> dict[str, Any]:
+    def evaluate(
+        self, x: Any, y: Any = None, *, loss: Loss | None = None, batch_size: int = 256, num_workers: int | None = None
+    ) -> dict[str, Any]:
         """The mean `loss` (None without one) and, for class labels, `accuracy` and `confusion[true, predicted]`."""
-        return self._trainer.evaluate(x, y, loss, batch_size)
+        return self._trainer.evaluate(x, y, loss, batch_size, num_workers)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker process gets the model and the settings, and makes its own plans."""

@@ -95,11 +95,12 @@ def test_levels_survive_resizing_cropping_the_cache_and_a_batch_with_8_bit_image
     write_png(tmp_path / "deep.png", RGB)
     Image.new("RGB", (24, 20), (51, 51, 51)).save(tmp_path / "plain.png")
     paths = [tmp_path / "deep.png", tmp_path / "plain.png"]
-    dataset = ImageFiles(paths, np.arange(2), {"resize": 10, "pad": 1, "crop": 8}, keep_bytes=1 << 20)
+    dataset = ImageFiles(paths, np.arange(2), {"resize": 10, "pad": 1, "crop": 8})
+    dataset._keep(1 << 20)
     tensor = torch.tensor(RGB / 65535).permute(2, 0, 1)[None]
     expected = torch.nn.functional.interpolate(tensor, (10, 12), mode="bilinear", antialias=True)[0, :, 1:9, 2:10]
     for _ in range(2):
-        np.testing.assert_allclose(dataset._batch([0, 1], None)[0], [expected, np.full((3, 8, 8), 0.2)], 1e-5)
+        np.testing.assert_allclose(dataset._batch([0, 1])[0], [expected, np.full((3, 8, 8), 0.2)], 1e-5)
 
 
 def fixed(*values):

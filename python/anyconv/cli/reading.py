@@ -74,7 +74,7 @@ def note_error(error: ModelError) -> None:
 def _readable(images: ImageFiles, indices: range, on_error: Handler) -> Iterator[tuple[range, Array]]:
     """One batch; or, since a bad image must not cost the others their results, one for each good one."""
     try:
-        x = images._batch(indices, None)[0]
+        x = images._batch(indices)[0]
     except ModelError as error:
         if len(indices) == 1:
             on_error(error)

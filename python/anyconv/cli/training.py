@@ -170,10 +170,11 @@ def _prepare(options: Namespace, ranks: Ranks) -> _Run:
             [folder._paths[index] for index in indices.tolist()],
             folder.labels[indices].tolist(),
             flip=preprocessing.channels == 3 and not options.no_flip,
-            keep=_KEPT_BYTES * len(indices) // len(folder),
         )
         for indices in (np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out))
     )
+    for each in (training, held_out):
+        each._keep(_KEPT_BYTES * len(each) // len(folder))
     shape = (preprocessing.channels, *(preprocessing.size or ()))
     model = Classifier(start.as_onnx(), options.features, (1, *shape), len(folder.classes))
     record = as_metadata(preprocessing, folder.classes)

@@ -13,16 +13,14 @@ import numpy as np
 from ..errors import ModelError, some, warn
 from ..graph import Array
 from ..system.files import PathLike, entries
-from ..system.portability import usable_cores
-from ..system.thread_pool import background
 from . import images
-from .dataset import Dataset
+from .dataset import Labelled, Sample
 from .formats import SUFFIXES, is_image
 
 _MOST_STRAYS = 4  # in a class of any size; beyond that, under a third of its images
 
 
-def _visible_entries(folder: Path) -> list[Path]:
+def visible_entries(folder: Path) -> list[Path]:
     """Not what a system leaves behind, such as `.DS_Store`, `._cat.jpg` and `__MACOSX`."""
     paths = [path for path in entries(folder) if not path.name.startswith(".") and path.name != "__MACOSX"]
     for path in paths:
@@ -35,7 +33,7 @@ def _files_below(folder: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
     """Links are followed, but for those that lead back up."""
     real = folder.resolve()
     if not any(each.is_relative_to(real) for each in above):
-        for path in _visible_entries(folder):
+        for path in visible_entries(folder):
             yield from _files_below(path, [*above, real]) if path.is_dir() else [path]
 
 
@@ -65,39 +63,25 @@ def _class_images(folder: Path) -> list[Path]:
     return found
 
 
-def _nfc(name: str) -> str:
+def nfc(name: str) -> str:
     """macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", name)
 
 
-class ImageFiles(Dataset):
-    """Resized images stay in memory, up to `keep_bytes`."""
+def checked_classes(classes: object, who: str) -> list[str]:
+    names = list(classes) if isinstance(classes, Iterable) else []
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ModelError(f"{who} needs a list of distinct names as `classes`, got {classes!r}.")
+    return names
 
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        labels: Array,
-        options: Mapping[str, Any],
-        colours: str = "rgb",
-        keep_bytes: int = 0,
-    ) -> None:
+
+class ImageFiles(Labelled):
+    def __init__(self, paths: Sequence[Path], labels: Array, options: Mapping[str, Any], colours: str = "rgb") -> None:
         super().__init__(labels, **options)
         self._paths, self._colours = paths, colours
-        self._cache: dict[int, Array] = {}
-        self._cache_room = keep_bytes
 
-    def _image(self, index: int) -> Array:
-        return images.read(self._paths[index], self._colours, max(self._resize) if self._resize else None)
-
-    def _images(self, indices: Sequence[int]) -> list[Array]:
-        """Decoding a photo takes longer than a step spends on it, so all cores share that."""
-        missing = [index for index in indices if index not in self._cache]
-        readers = background("images", usable_cores())
-        read = dict(zip(missing, readers.map(self._resized, missing), strict=True))
-        for index, image in read.items():
-            if image.nbytes <= self._cache_room:
-                self._cache[index], self._cache_room = image, self._cache_room - image.nbytes
-        return [read[index] if index in read else self._cache[index] for index in indices]
+    def _read(self, index: int, side: int | None) -> Sample:
+        return Sample(images.read(self._paths[index], self._colours, side))
 
     def _name(self, index: int) -> str:
         return f'"{self._paths[index]}"'
@@ -111,7 +95,7 @@ class ImageFolder(ImageFiles):
 
     def __init__(self, root: PathLike, *, classes: Iterable[str] | None = None, **options: Any) -> None:
         self._root, self._has_given_classes = Path(root).expanduser(), classes is not None
-        present = _visible_entries(self._root)
+        present = visible_entries(self._root)
         self.classes = sorted(path.name for path in present if path.is_dir())
         if not self.classes:
             raise ModelError(f'"{root}" has no folders. Put the images of each class into a folder with its name.')
@@ -121,17 +105,15 @@ class ImageFolder(ImageFiles):
         labels = np.repeat(np.arange(len(found)), list(map(len, found)))
         super().__init__([path for paths in found for path in paths], labels, options)
         if classes is not None:
-            names = list(classes) if isinstance(classes, Iterable) else []
-            if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-                raise ModelError(f"ImageFolder needs a list of distinct names as `classes`, got {classes!r}.")
+            names = checked_classes(classes, "ImageFolder")
             if unknown := self._classes_not_in(names):
                 raise ModelError(f'"{root}" has the folders {some(unknown)}, which `classes` lacks.')
             self.labels, self.classes = self._relabelled(names).labels, names
 
     def _labels_in(self, names: Sequence[str]) -> Array:
         """For each class, its index in `names`, or -1."""
-        indices = {_nfc(name): index for index, name in enumerate(names)} | {n: i for i, n in enumerate(names)}
-        return np.array([indices.get(name, indices.get(_nfc(name), -1)) for name in self.classes], np.int64)
+        indices = {nfc(name): index for index, name in enumerate(names)} | {n: i for i, n in enumerate(names)}
+        return np.array([indices.get(name, indices.get(nfc(name), -1)) for name in self.classes], np.int64)
 
     def _classes_not_in(self, names: Sequence[str]) -> list[str]:
         """Of those that have images."""

@@ -14,6 +14,7 @@ from .tiff import open_tiff
 
 MOST_PIXELS = 1 << 28  # room for a phone's 200 megapixels, and a bound on a decompression bomb
 
+_NEEDS_EXTRA = 'Images need the `images` extra: pip install "anyconv[images]".'
 _HEAD_BYTES = 64
 _SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF tag, and its bits
 
@@ -56,8 +57,15 @@ def pillow() -> Any:
         import PIL.Image
         import PIL.ImageOps
     except ImportError:
-        raise UnsupportedError('Images need the `images` extra: pip install "anyconv[images]".') from None
+        raise UnsupportedError(_NEEDS_EXTRA) from None
     return PIL
+
+
+def opencv() -> Any:
+    try:
+        return import_module("cv2")
+    except ImportError:
+        raise UnsupportedError(_NEEDS_EXTRA) from None
 
 
 def _format_of(head: bytes) -> _Format | None:

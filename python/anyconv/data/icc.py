@@ -44,6 +44,10 @@ def _applied(transform: Any, pixels: Array) -> Array:
     return np.asarray(transform.apply(image), FLOAT)
 
 
+def is_srgb(profile: bytes | None) -> bool:
+    return _transform(profile, "RGB") is None
+
+
 def to_srgb(image: Any, profile: bytes | None) -> Any:
     """An opaque 8-bit image, in the mode L or RGB."""
     if image.mode not in ("L", "RGB", "CMYK", "LAB"):

@@ -1,29 +1,45 @@
-"""Decoding and resizing images, through Pillow.
+"""Decoding and resizing images, through Pillow and OpenCV.
 
 Pixels are (height, width, channels), from 0 to 255: uint8, or float32 where a file has more than 8 bits.
 """
 
 from __future__ import annotations
 
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..errors import ModelError, ShapeError
+from ..errors import ModelError, ShapeError, UnsupportedError
 from ..graph import FLOAT, Array
 from ..system.forking import ProcessLock
 from . import icc
 from .bit_depth import Samples, deep_samples, is_deep
 from .cicp import colour_profile
-from .formats import MOST_PIXELS, open_image, pillow
+from .formats import MOST_PIXELS, open_image, opencv, pillow
 
 COLOURS = ("rgb", "bgr", "grey")
 
 _LUMA = np.array([[0.299], [0.587], [0.114]], FLOAT)  # as in Pillow's conversion to grey
+_ORIENTATION, _TURNED = 0x0112, (5, 6, 7, 8)  # an EXIF tag, and its values that swap height and width
 _LARGE_PIXELS = 1 << 25
 _DECODING_LARGE = ProcessLock()  # one at a time, since each can take gigabytes
+
+
+@contextmanager
+def opened(path: Path, what: str = "image") -> Iterator[tuple[Any, BinaryIO]]:
+    """The image, not yet decoded, and its file. Any error in the block names the path."""
+    pillow()
+    try:
+        with path.open("rb") as file, open_image(file, path.suffix) as image:
+            yield image, file
+    except UnsupportedError:
+        raise
+    except Exception as error:  # Pillow's decoders raise types that share no narrower base
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise ModelError(f'Cannot read the {what} "{path}": {reason.rstrip(".")}.') from None
 
 
 def read(path: Path, colours: str = "rgb", side: int | None = None) -> Array:
@@ -31,29 +47,59 @@ def read(path: Path, colours: str = "rgb", side: int | None = None) -> Array:
 
     If it is to be resized to `side`, a JPEG or a very large image may come at a smaller scale, of at least twice that.
     """
-    pillow()
-    try:
-        with path.open("rb") as file, open_image(file, path.suffix) as image:
-            if side is not None and image.format == "JPEG":
-                image.draft(None, (2 * side, 2 * side))
-            profile, is_grey = colour_profile(image, file), colours == "grey"
-            with _DECODING_LARGE.here() if _is_large(image) else nullcontext():
-                if is_deep(image):
-                    samples = deep_samples(image, lambda: open_image(file, path.suffix), _upright)
-                    pixels = _floats(samples, profile, is_grey)
-                else:
-                    pixels = _bytes(_reduced(_upright(image), side), profile, is_grey)
-    except Exception as error:  # Pillow's decoders raise types that share no narrower base
-        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise ModelError(f'Cannot read the image "{path}": {reason.rstrip(".")}.') from None
+    with opened(path) as (image, file):
+        if side is not None and image.format == "JPEG":
+            image.draft(None, (2 * side, 2 * side))
+        profile, is_grey = colour_profile(image, file), colours == "grey"
+        with _DECODING_LARGE.here() if _is_large(image) else nullcontext():
+            if not is_grey and (plain := _plain_jpeg(image, file, profile)) is not None:
+                pixels = plain
+            elif is_deep(image):
+                samples = deep_samples(image, lambda: open_image(file, path.suffix), upright)
+                pixels = _floats(samples, profile, is_grey)
+            else:
+                pixels = _bytes(_reduced(upright(image), side), profile, is_grey)
     return pixels[..., ::-1] if colours == "bgr" else pixels
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The height and width that `read` gives. A JPEG need not be decoded for that."""
+    with opened(path) as (image, _):
+        image = image if image.format == "JPEG" else upright(image)
+        is_turned = image.format == "JPEG" and _orientation(image) in _TURNED
+        return (image.width, image.height) if is_turned else (image.height, image.width)
+
+
+def _orientation(image: Any) -> object:
+    try:
+        return image.getexif().get(_ORIENTATION, 1)
+    except Exception:  # as in `upright`
+        return 1
+
+
+def _plain_jpeg(image: Any, file: BinaryIO, profile: bytes | None) -> Array | None:
+    """The usual photo, which needs no turning and no colour conversion. Pillow says what is wrong with one that fails.
+
+    OpenCV has the same libjpeg-turbo. But it writes straight into an array, where Pillow pads each pixel to four bytes
+    and copies them twice.
+    """
+    if (image.format, image.mode) != ("JPEG", "RGB") or _is_large(image) or _orientation(image) != 1:
+        return None
+    if not icc.is_srgb(profile):
+        return None
+    cv2, (scale, *_) = opencv(), image.decoderconfig or (1,)  # that `draft` chose
+    reduction = getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}") if scale > 1 else 0
+    file.seek(0)
+    flags = reduction | cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+    pixels: Array | None = cv2.imdecode(np.frombuffer(file.read(), np.uint8), flags)
+    return pixels
 
 
 def _is_large(image: Any) -> bool:
     return bool(image.width * image.height > _LARGE_PIXELS)
 
 
-def _upright(image: Any) -> Any:
+def upright(image: Any) -> Any:
     image.load()
     with suppress(Exception):  # it turns the pixels first, and only then trips over a camera's odd tags
         pillow().ImageOps.exif_transpose(image, in_place=True)
@@ -84,15 +130,21 @@ def _floats(samples: Samples, profile: bytes | None, is_grey: bool) -> Array:
     return np.broadcast_to(255 * shown, (*shown.shape[:2], 1 if is_grey else 3))
 
 
-def resized(image: Array, size: tuple[int, ...]) -> Array:
-    """Bilinear and antialiased. One number is the length of the shorter side."""
-    height, width, channels = image.shape
+def resized_shape(shape: tuple[int, ...], size: tuple[int, ...]) -> tuple[int, ...]:
+    """The new height and width. One number as `size` is the length of the shorter side."""
+    height, width = shape[:2]
     if len(size) == 1:
         size = tuple(size[0] * side // min(height, width) for side in (height, width))
-    if size == (height, width):
-        return image
     if size[0] * size[1] > MOST_PIXELS:  # as a sliver would be, whose shorter side is stretched
         raise ShapeError(f"An image of {height}x{width} cannot be resized to {size[0]}x{size[1]}: that is too large.")
+    return size
+
+
+def resized(image: Array, size: tuple[int, ...]) -> Array:
+    """To a height and a width, bilinear and antialiased."""
+    channels = image.shape[2]
+    if size == image.shape[:2]:
+        return image
 
     def resize(pixels: Array) -> Array:
         return np.asarray(pillow().Image.fromarray(pixels).resize(size[::-1], pillow().Image.Resampling.BILINEAR))

@@ -87,9 +87,13 @@ class Preprocessing:
         """As in ImageNet's evaluation."""
         return replace(self, resize=side * 8 // 7, crop=side, pad=0)
 
-    def dataset(self, paths: Sequence[Path], labels: Sequence[int], flip: bool = False, keep: int = 0) -> ImageFiles:
-        options = {name: getattr(self, name) for name in ("resize", "pad", "crop", "mean", "std")}
-        return ImageFiles(paths, np.array(labels), {**options, "flip": flip}, self.colours, keep)
+    @property
+    def options(self) -> dict[str, Any]:
+        """For a data set."""
+        return {name: getattr(self, name) for name in ("resize", "pad", "crop", "mean", "std")}
+
+    def dataset(self, paths: Sequence[Path], labels: Sequence[int], **options: Any) -> ImageFiles:
+        return ImageFiles(paths, np.array(labels), self.options | options, self.colours)
 
 
 def _decimals(values: Array) -> list[float]:

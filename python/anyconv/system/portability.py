@@ -23,8 +23,17 @@ def usable_cores(root: Path = Path("/")) -> int:
         return cores()
     cpus = root / "sys/devices/system/cpu"
     distinct = {_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)}
+    return _within_quota(len(distinct), root)
+
+
+def usable_processors(root: Path = Path("/")) -> int:
+    """As `usable_cores`, with each hardware thread counted."""
+    return _within_quota(affinity_mask().bit_count(), root) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _within_quota(count: int, root: Path) -> int:
     quotas = _cgroup_limits(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
-    return min([len(distinct), *(math.ceil(quota / period) for quota, period in quotas)])
+    return min([count, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def affinity_mask() -> int:

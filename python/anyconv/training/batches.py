@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from functools import partial
+from itertools import repeat, tee
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.dataset import DRAWS, Dataset
+from ..data.augmentation import Draw, draws
+from ..data.dataset import Dataset, Normalization
+from ..data.formats import opencv
+from ..data.loader import Loader, Pair, Workers, seed_worker
 from ..errors import DeviceError, ModelError, ShapeError
 from ..graph import HOST, INT, Array
 from ..graph.arrays import numbers
 from ..layers.base.ports import Signature
-from ..system.thread_pool import background
+from ..system.portability import usable_processors
+from ..system.worker_process import CAN_FORK
 from . import fingerprint
 from .data_parallel.collectives import Shard
 from .data_parallel.ranks import Ranks
@@ -22,9 +28,11 @@ from .fingerprint import Fingerprint
 _LocatedShard = tuple[slice, Shard]  # with its rows in the whole data
 
 _QUICK_BYTES = 1 << 20  # up to here, gathering a batch costs less than waking a thread to do it
+_FILES_PER_PROCESS = 64  # fewer do not pay for starting one
+_MOST_THREADS = 4  # that decode side by side before the GIL holds them up
 _FORMS = (
-    "Data is x and y (as `validation`, the tuple of them), an ac.data set, or an iterable of (x, y) batches such as a "
-    "DataLoader."
+    "Data is x and y (as `validation`, the tuple of them), an ac.data set, an object with __len__ and __getitem__ that "
+    "gives (x, y) samples, or an iterable of (x, y) batches such as a DataLoader."
 )
 
 
@@ -39,6 +47,28 @@ class Batch(NamedTuple):
     x: tuple[Array, ...]
     y: tuple[Array, ...]
     shard: Shard
+    normalization: Normalization | None = None  # if x is pixels, with the channels last, for the device to convert
+
+
+class Batching(NamedTuple):
+    """How one call of `fit` or `evaluate` wants its data."""
+
+    size: int
+    signature: Signature
+    num_workers: int | None = None
+    threads: int | None = None  # the session's, which under MPI is this rank's share of the cores
+    drop_last: bool = False
+
+    def used(self, samples: int, what: str) -> int:
+        """Of an epoch's samples."""
+        if self.drop_last and samples < self.size:
+            raise ShapeError(f"`drop_last` leaves nothing of {what}: {samples:,} samples in batches of {self.size:,}.")
+        return samples - samples % self.size * self.drop_last
+
+    def workers(self, default: Workers) -> Workers:
+        """The user's code gets only one thread, where it cannot have processes."""
+        count = self.num_workers
+        return default if count is None else Workers(count if CAN_FORK else min(count, default.number), CAN_FORK)
 
 
 def _shard(ranks: Ranks, start: int, samples: int) -> _LocatedShard:
@@ -62,6 +92,9 @@ class Batches(ABC):
 
     def fingerprint(self) -> Fingerprint:
         return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Ends its worker processes."""
 
 
 def _pair(x: Any, y: Any, signature: Signature, what: str) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
@@ -89,30 +122,34 @@ def require_same_on_all(ranks: Ranks, own: Fingerprint, what: str) -> None:
             )
 
 
-def _prefetched(prepare: Callable[[_LocatedShard], Batch], shards: Iterable[_LocatedShard]) -> Iterator[Batch]:
-    """Another thread prepares each batch while the step before it runs."""
-    worker, upcoming = background("batches"), None
-    for each in shards:
-        ready, upcoming = upcoming, worker.submit(prepare, each)
-        if ready is not None:
-            yield ready.result()
-    if upcoming is not None:
-        yield upcoming.result()
+class _Indexed(Batches):
+    """Samples that are batched here."""
+
+    def __init__(self, samples: int, batching: Batching, what: str) -> None:
+        self._samples, self._used, self._size = samples, batching.used(samples, what), batching.size
+        self.count = -(-self._used // batching.size)
+
+    def _order(self, random: np.random.Generator | None, shuffle: bool) -> Array:
+        return random.permutation(self._samples) if random and shuffle else np.arange(self._samples)
+
+    def _loaded(self, loader: Loader, ranks: Ranks, keys: Callable[[slice], Any]) -> Iterator[Batch]:
+        """`keys` gives the loader's for some places in the epoch."""
+        places, shards = tee(_shards(ranks, self._used, self._size))
+        pairs = loader.batches((keys(rows) for rows, _ in places), -(-min(self._size, self._used) // ranks.size))
+        return (Batch(x, y, shard) for (x, y), (_, shard) in zip(pairs, shards, strict=True))
 
 
-class _Arrays(Batches):
-    def __init__(self, x: Any, y: Any, batch_size: int, what: str, signature: Signature) -> None:
-        (self._x, self._y), self._size, self._what = _pair(x, y, signature, what), batch_size, what
-        self._samples = _sample_count(self._x + self._y, what)
-        self.count = -(-self._samples // batch_size)
+class _Arrays(_Indexed):
+    def __init__(self, x: Any, y: Any, batching: Batching, what: str) -> None:
+        (self._x, self._y), self._what = _pair(x, y, batching.signature, what), what
+        super().__init__(_sample_count(self._x + self._y, what), batching, what)
 
     def fingerprint(self) -> Fingerprint:
         return fingerprint.of_arrays(self._x, self._y)
 
     def epoch(self, ranks: Ranks, random: np.random.Generator | None = None, shuffle: bool = False) -> Iterator[Batch]:
-        shards = _shards(ranks, self._samples, self._size)
         if random is None or not shuffle:
-            return (_taken(self._x, self._y, *each) for each in shards)
+            return (Batch(*_taken(self._x, self._y, rows), s) for rows, s in _shards(ranks, self._used, self._size))
         # A broadcast or mapped array may be far larger than the memory.
         gathered = sum(array[: self._size].nbytes for array in self._x + self._y) // ranks.size
         if (needed := gathered + self._samples * INT.itemsize) > HOST.capacity:
@@ -120,40 +157,95 @@ class _Arrays(Batches):
                 f"Shuffling {self._what}, {self._samples:,} samples in batches of {self._size:,}, needs {needed:,} "
                 f"bytes, and the host has {HOST.capacity:,}."
             )
-        order = random.permutation(self._samples)
-
-        def prepare(located: _LocatedShard) -> Batch:
-            return _taken(self._x, self._y, order[located[0]], located[1])
-
-        return (_prefetched if gathered > _QUICK_BYTES else map)(prepare, shards)
+        loader = Loader(partial(_taken, self._x, self._y), Workers(int(gathered > _QUICK_BYTES)))
+        return self._loaded(loader, ranks, self._order(random, shuffle).__getitem__)
 
 
-def _taken(x: tuple[Array, ...], y: tuple[Array, ...], rows: slice | Array, shard: Shard) -> Batch:
-    return Batch(tuple(array[rows] for array in x), tuple(array[rows] for array in y), shard)
+def _taken(x: tuple[Array, ...], y: tuple[Array, ...], rows: Any) -> Pair:
+    return tuple(array[rows] for array in x), tuple(array[rows] for array in y)
 
 
-class _Samples(Batches):
+class _Images(_Indexed):
     """An `ac.data` set."""
 
-    def __init__(self, dataset: Dataset, batch_size: int, what: str) -> None:
-        self._dataset, self._size = dataset, batch_size
-        self.count = -(-_sample_count((dataset.labels,), what) // batch_size)
+    def __init__(self, dataset: Dataset, batching: Batching, what: str) -> None:
+        super().__init__(_sample_count((np.empty(len(dataset)),), what), batching, what)
+        workers = batching.workers(_workers(dataset, batching))
+        if workers.are_processes and not dataset._is_in_memory:
+            opencv()  # imported once, and not by each
+        self._dataset, self._loader = dataset, Loader(dataset._load, workers)
+        ports = batching.signature.ports
+        self._takes_floats = not ports or ports[0].dtype is None or ports[0].dtype.kind == "f"
 
     def fingerprint(self) -> Fingerprint:
         return fingerprint.of_dataset(self._dataset)
 
+    def close(self) -> None:
+        self._loader.close()
+
     def epoch(self, ranks: Ranks, random: np.random.Generator | None = None, shuffle: bool = False) -> Iterator[Batch]:
-        samples = len(self._dataset)
-        order = random.permutation(samples) if random and shuffle else np.arange(samples)
-        # Drawn for the whole epoch, so that an image's crop does not depend on the rank that gets it.
-        draws = random.random((samples, DRAWS)) if random else None
+        order, normalization = self._order(random, shuffle), self._dataset._normalization
+        # Drawn for the whole epoch, so that an image's crop does not depend on the rank or the worker that gets it.
+        drawn = draws(random, self._samples) if random else None
 
-        def prepare(located: _LocatedShard) -> Batch:
-            rows, shard = located
-            x, y = self._dataset._batch(order[rows].tolist(), None if draws is None else draws[rows])
-            return Batch((x,), (y,), shard)
+        def keys(rows: slice) -> list[tuple[int, Draw | None]]:
+            own = repeat(None) if drawn is None else map(Draw._make, drawn[rows].tolist())
+            return list(zip(order[rows].tolist(), own, strict=False))
 
-        return _prefetched(prepare, _shards(ranks, samples, self._size))
+        for batch in self._loaded(self._loader, ranks, keys):
+            if self._takes_floats:
+                yield batch._replace(normalization=normalization)
+            else:
+                yield batch._replace(x=(normalization(batch.x[0]),))
+
+
+def _workers(dataset: Dataset, batching: Batching) -> Workers:
+    if dataset._is_quick:
+        return Workers(1)
+    cores = batching.threads or usable_processors()
+    processes = min(cores, len(dataset) // _FILES_PER_PROCESS)
+    if dataset._transform is not None:  # it may not be thread-safe, and only a process can seed it
+        return Workers(max(1, processes), True) if CAN_FORK else Workers(1)
+    return Workers(processes, True) if CAN_FORK and processes >= min(cores, _MOST_THREADS) else Workers(cores)
+
+
+class _Samples(_Indexed):
+    """The user's map-style data set. It may hold an open file, so unless asked, one thread reads it."""
+
+    def __init__(self, source: Any, batching: Batching, what: str) -> None:
+        super().__init__(_sample_count((np.empty(len(source)),), what), batching, what)
+        self._loader = Loader(partial(_collated, source, batching.signature, what), batching.workers(Workers(1)))
+
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint.of_length(self._samples)
+
+    def close(self) -> None:
+        self._loader.close()
+
+    def epoch(self, ranks: Ranks, random: np.random.Generator | None = None, shuffle: bool = False) -> Iterator[Batch]:
+        order = self._order(random, shuffle)
+        seeds = random.integers(1 << 63, size=self._samples) if random else order
+        return self._loaded(self._loader, ranks, lambda rows: np.column_stack([order[rows], seeds[rows]]).tolist())
+
+
+def _collated(source: Any, signature: Signature, what: str, keys: Sequence[Sequence[int]]) -> Pair:
+    pairs: list[Pair] = []
+    for index, seed in keys:
+        seed_worker(seed)
+        sample, name = source[index], f"sample {index} of {what}"
+        if not isinstance(sample, (tuple, list)) or len(sample) != 2:
+            raise ShapeError(f"Each sample of {what} must be (x, y), got {type(sample).__name__}. {_FORMS}")
+        if hasattr(sample[0], "getbands"):
+            raise ShapeError(f"x in {name} is a Pillow image. Make it an array of (channels, height, width).")
+        x, y = (
+            tuple(np.array(each) for each in half) for half in _pair(sample[0], sample[1], signature, name)
+        )  # it may reuse them
+        pairs.append((x, y))
+        first, own = ([[array.shape for array in half] for half in pair] for pair in (pairs[0], pairs[-1]))
+        if own != first:
+            raise ShapeError(f"x and y in {name} have the shapes {own}, but another in its batch has {first}.")
+    x, y = (tuple(map(np.stack, zip(*half, strict=True))) for half in zip(*pairs, strict=True))
+    return x, y
 
 
 class _Stream(Batches):
@@ -176,7 +268,8 @@ class _Stream(Batches):
             if ranks.size > 1:  # the inputs may differ by each rank's random augmentation
                 require_same_on_all(ranks, {"labels": fingerprint.of_targets(y)}, f"a batch of {self._what}")
             is_empty = False
-            yield _taken(x, y, *_shard(ranks, 0, _sample_count(x + y, f"a batch of {self._what}")))
+            rows, shard = _shard(ranks, 0, _sample_count(x + y, f"a batch of {self._what}"))
+            yield Batch(*_taken(x, y, rows), shard)
         if is_empty and self._epochs:
             raise ShapeError(
                 f"There are no batches left in {self._what} after epoch {self._epochs}. A generator can be read only "
@@ -192,21 +285,44 @@ def is_list_of_arrays(value: object) -> bool:
     return isinstance(value, list) and all(getattr(item, "ndim", 0) for item in value)
 
 
-def batches(x: Any, y: Any, batch_size: int, what: str, signature: Signature) -> Batches:
+def is_map_style(data: Any) -> bool:
+    """What can also be iterated is batches, unless its first target is one label, which no batch's is."""
+    is_array = hasattr(data, "__array__") or hasattr(data, "__dlpack__")
+    if (
+        is_array
+        or isinstance(data, (str, bytes, Mapping))
+        or not (isinstance(data, Sized) and hasattr(data, "__getitem__"))
+    ):
+        return False
+    if not isinstance(data, Iterable):
+        return True
+    try:
+        first = data[0]
+    except (LookupError, NotImplementedError, TypeError):  # as PyTorch's IterableDataset does
+        return False
+    is_pair = isinstance(first, (tuple, list)) and len(first) == 2
+    return is_pair and (np.isscalar(first[1]) or getattr(first[1], "ndim", None) == 0)
+
+
+def batches(x: Any, y: Any, batching: Batching, what: str) -> Batches:
     if isinstance(x, Dataset):
         if y is not None:
             raise ShapeError(f"{type(x).__name__} has its own labels, so {what} takes no y.")
-        return _Samples(x, batch_size, what)
+        return _Images(x, batching, what)
     if y is not None:
-        return _Arrays(x, y, batch_size, what, signature)
+        return _Arrays(x, y, batching, what)
+    if is_map_style(x):
+        return _Samples(x, batching, what)
     is_array = hasattr(x, "__array__") or hasattr(x, "__dlpack__")
     if is_array or isinstance(x, (str, Mapping)) or not isinstance(x, Iterable):
         raise ShapeError(f"There are no targets for {what}, a {type(x).__name__}. {_FORMS}")
-    return _Stream(x, what, signature)
+    if batching.drop_last:
+        raise ModelError(f"`drop_last` cannot apply to {what}, which comes in batches. Pass it to the DataLoader.")
+    return _Stream(x, what, batching.signature)
 
 
-def validation_batches(validation: Any, batch_size: int, signature: Signature) -> Batches | None:
+def validation_batches(validation: Any, batching: Batching) -> Batches | None:
     if validation is None:
         return None
     x, y = validation if isinstance(validation, tuple) and len(validation) == 2 else (validation, None)
-    return batches(x, y, batch_size, "the validation data", signature)
+    return batches(x, y, batching._replace(drop_last=False), "the validation data")

@@ -1,4 +1,4 @@
-"""Matching an ImageFolder's classes to a model's outputs by name. Any other data passes through as it is."""
+"""Matching a folder's classes to a model's outputs by name. Any other data passes through as it is."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import math
 from typing import Any, NamedTuple
 
 from ..data.folder import ImageFolder
+from ..data.masks import values_named
+from ..data.segmentation import SegmentationFolder
 from ..errors import ShapeError, some
 from ..graph import FLOAT, Spec
 from ..runner import Runner
@@ -26,13 +28,18 @@ class ClassMatcher(NamedTuple):
     def validation(self, data: Any, training: Any) -> Any:
         if isinstance(data, ImageFolder) and isinstance(training, ImageFolder):
             return _matched(data, training.classes, "the training data")
+        if isinstance(data, SegmentationFolder) and isinstance(training, SegmentationFolder):
+            return data._following(training._coding.values, training.classes, "the training data")
         return self.evaluation(data)
 
     def evaluation(self, data: Any) -> Any:
         """With no names to go by, the folder's order is trusted only if it has a class for each score."""
+        owner = self.runner.model.layer_type
+        if isinstance(data, SegmentationFolder) and not data._has_given_classes:
+            recorded = recorded_classes(self.runner.model) or []
+            return data._following(values, recorded, owner) if (values := values_named(recorded)) else data
         if not isinstance(data, ImageFolder):
             return data
-        owner = self.runner.model.layer_type
         if (names := self._known_classes(data)) is not None:
             return _matched(data, names, owner)
         count = 0 if data._has_given_classes else self._score_count(data)

@@ -67,7 +67,7 @@ class _Tally:
 
         Scores with a NaN predict no class, and count as wrong.
         """
-        _, y, shard = batch
+        y, shard = batch.y, batch.shard
         scores, value, weight = score(batch, loss)
         self.total += value * weight * shard.share
         self.weight += weight * shard.share

@@ -15,9 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.dataset import Dataset, InMemory
+from ..data.dataset import Dataset, InMemory, Labelled
 from ..data.folder import ImageFiles
 from ..data.preprocessing import Preprocessing
+from ..data.segmentation import SegmentationFolder
 from ..graph import Array, DType
 from ..graph.arrays import clean, edge_type, input_type
 from ..system.files import reading
@@ -46,16 +47,23 @@ def of_targets(y: Sequence[Array]) -> str:
     return _digest(chunk for array in y for chunk in _whole(array, edge_type(array.dtype)))
 
 
+def of_length(samples: int) -> Fingerprint:
+    return {_SAMPLES: str(samples)}
+
+
 def of_dataset(dataset: Dataset) -> Fingerprint:
-    parts = {_SAMPLES: str(len(dataset)), "labels": of_targets([dataset.labels])} | _of_options(
-        Preprocessing.of(dataset)
-    )
+    parts = of_length(len(dataset))
+    if isinstance(dataset, Labelled):
+        parts["labels"] = of_targets([dataset.labels])
+    elif isinstance(dataset, SegmentationFolder):
+        parts["masks"] = _digest(_file_samples([survey.path for survey in dataset._surveys]))
+    parts |= _of_options(Preprocessing.of(dataset))
     if (classes := getattr(dataset, "classes", None)) is not None:
         parts["class names"] = _of_names(classes)
     if isinstance(dataset, InMemory):
         pixels = dataset._pixels
         parts |= {_SHAPES: str(pixels.shape[1:]), "inputs": _digest(_sampled(pixels, pixels.dtype))}
-    elif isinstance(dataset, ImageFiles):
+    elif isinstance(dataset, (ImageFiles, SegmentationFolder)):
         paths = dataset._paths
         parts["file names"] = _of_names(path.name for path in paths)
         parts["inputs"] = _digest(_file_samples(paths))

@@ -54,6 +54,8 @@ class Fit:
                 try:
                     self._train(progress, file, has_callbacks)
                 finally:
+                    for data in filter(None, (self.data, self.validation)):
+                        data.close()
                     if progress.best is not None:
                         assign(progress.best.weights)
             if file is not None:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ..compiler import Computation, simplify
+from ..data.dataset import Normalization
 from ..errors import ModelError, some, warn
 from ..graph import (
     FLOAT,
     Constant,
+    DType,
     Edge,
     Graph,
     Node,
+    Origin,
     Parameter,
     Space,
     State,
@@ -26,6 +29,8 @@ from ..graph import (
 from ..graph.state import held_value
 from ..layers.base.layer import Layer
 from ..ops.autodiff import backpropagate, zeros_like
+from ..ops.operators.casts import converted
+from ..ops.primitives.views import PERMUTE
 from .data_parallel.all_reduce import BucketedAllReduce
 from .data_parallel.collectives import Shard
 from .data_parallel.partitioning import Partitioner
@@ -55,6 +60,18 @@ class TrainingGraph:
         self._tape, self._loss, self._divisor = loss.tape.fork(), loss.value, loss.divisor
         self._batched, self._constants = [*loss.model.inputs, *loss.targets], list(loss.constants)
         self._has_gradients = False
+
+    def read_pixels(self, dtype: DType, normalization: Normalization) -> None:
+        """Has the first input arrive as pixels with the channels last. As bytes, they are a quarter of the transfer."""
+        tape, image = self._tape, self._batched[0]
+        nodes, tape.nodes = tape.nodes, []
+        self._batched[0] = pixels = Edge((image.shape[0], *image.shape[2:], image.shape[1]), dtype)
+        with tape.active(), tape.within(Origin("input", "Normalize"), "normalize"):
+            floats = converted(pixels, FLOAT)
+            scale, shift = (np.array(each, FLOAT) for each in normalization)
+            result = PERMUTE(floats * scale - shift, order=(0, 3, 1, 2))
+        tape.nodes[-1] = tape.writers[image] = replace(tape.writers[result], outputs=(image,))
+        tape.nodes += nodes
 
     def for_evaluation(self) -> TrainingComputation:
         """The results are the model's first output and, if the loss is a mean that has one, its divisor."""

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..data.dataset import Dataset
-from ..data.folder import ImageFolder
 from ..data.preprocessing import Preprocessing
 from ..errors import ModelError
 from ..graph import is_trainable
@@ -52,9 +51,11 @@ class Recorder:
     """Replaces the records that training outdates, as soon as a step is applied and no sooner."""
 
     def __init__(self, model: Layer, data: Any = None) -> None:
-        classes = data.classes if isinstance(data, ImageFolder) else None
-        self._model = model
-        self._record = as_metadata(Preprocessing.of(data), classes) if isinstance(data, Dataset) else {}
+        self._model, self._record = model, dict[str, str]()
+        if isinstance(data, Dataset):
+            self._record = as_metadata(Preprocessing.of(data), getattr(data, "classes", None))
+            if data._transform is not None:  # nothing tells what that does
+                del self._record[PREPROCESSING_KEY]
         self._noted: object = None  # the search for records would slow every tiny step
 
     def after_step(self, optimizer: Optimizer, steps_before: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,8 +12,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..compiler import Computation
+from ..data.dataset import Normalization
 from ..errors import ModelError, ShapeError
-from ..graph import FLOAT, Array, Space, Spec, Tape, assign, snapshot
+from ..graph import FLOAT, Array, Edge, Space, Spec, Tape, as_edge, assign, snapshot
 from ..graph.arrays import edge_type, numbers
 from ..graph.locking import exclusive
 from ..graph.storage import Provisional
@@ -23,7 +25,7 @@ from ..randomness import checked_seed, fresh_seed
 from ..runner import PlanCache, Runner
 from ..runtime import Plan
 from ..system.files import PathLike
-from .batches import Batch, batches, several, validation_batches
+from .batches import Batch, Batching, batches, several, validation_batches
 from .callbacks import Callback, Callbacks, listed_callbacks
 from .checkpoints.checkpoint import checked_path
 from .classes import ClassMatcher
@@ -51,6 +53,10 @@ class _Task(NamedTuple):
 
 
 _EVALUATION = _Task("evaluation", TrainingGraph.for_evaluation, training=False)
+
+
+def _no_loss(output: Any, target: Any) -> Edge:
+    return as_edge(0.0)
 
 
 class _TracedBatch(NamedTuple):
@@ -104,6 +110,7 @@ class Trainer:
         shard: Shard | None = None,
         random: np.random.Generator | None = None,
         recorder: Recorder | None = None,
+        normalization: Normalization | None = None,
     ) -> float:
         """One update. The model is untouched until a single assignment, so an error or Ctrl-C leaves it whole.
 
@@ -111,7 +118,7 @@ class Trainer:
         there the error comes from the optimizer's next step or `_confirm`. No reader ever gets those weights.
         `fit` passes a `shard`, and then a step whose loss is not finite is not applied either.
         """
-        plan, arrays = self.step_plan(x, y, loss, optimizer, shard)
+        plan, arrays = self.step_plan(x, y, loss, optimizer, shard, normalization)
         steps_before = optimizer._steps.total
         try:
             with exclusive((optimizer, *plan.written)):
@@ -120,9 +127,15 @@ class Trainer:
             (recorder or self._recorder).after_step(optimizer, steps_before)
 
     def step_plan(
-        self, x: Any, y: Any, loss: Loss, optimizer: Optimizer, shard: Shard | None = None
+        self,
+        x: Any,
+        y: Any,
+        loss: Loss,
+        optimizer: Optimizer,
+        shard: Shard | None = None,
+        normalization: Normalization | None = None,
     ) -> tuple[TrainingPlan, list[Array]]:
-        return self._plan(x, y, loss, self._step_task(require_optimizer(optimizer)), shard)
+        return self._plan(x, y, loss, self._step_task(require_optimizer(optimizer)), shard, normalization)
 
     def _update(
         self,
@@ -148,16 +161,23 @@ class Trainer:
         assign(values, (optimizer, "_steps", optimizer._steps.after(plan.trained, counts, provisional)))
         return value
 
-    def evaluate(self, x: Any, y: Any, loss: Loss | None, batch_size: int) -> dict[str, Any]:
-        signature, size = self.runner.structure.signature, integer(batch_size, "batch_size", who="evaluate")
-        x = ClassMatcher(self.runner, size).evaluation(x)
-        return evaluate(self._score, batches(x, y, size, "the evaluation data", signature), loss)
+    def evaluate(self, x: Any, y: Any, loss: Loss | None, batch_size: int, num_workers: int | None) -> dict[str, Any]:
+        batching = self._batching(batch_size, num_workers, "evaluate")
+        x = ClassMatcher(self.runner, batching.size).evaluation(x)
+        with closing(batches(x, y, batching, "the evaluation data")) as data:
+            return evaluate(self._score, data, loss)
+
+    def _batching(self, batch_size: int, num_workers: int | None, who: str) -> Batching:
+        workers = None if num_workers is None else integer(num_workers, "num_workers", 0, who)
+        size, threads = integer(batch_size, "batch_size", who=who), self.runner.placement.settings.threads
+        return Batching(size, self.runner.structure.signature, workers, threads)
 
     def _score(self, batch: Batch, loss: Loss | None) -> Scored:
-        (x, y, shard), executor = batch, self.runner.executor
-        if loss is None:
+        (x, y, shard, normalization), executor = batch, self.runner.executor
+        if loss is None and normalization is None:
             return Scored(executor.run(*self.runner.plan(x))[0][0])
-        plan, arrays = self._plan(x, y, loss, _EVALUATION, shard)
+        y, loss = ((), _no_loss) if loss is None else (y, loss)
+        plan, arrays = self._plan(x, y, loss, _EVALUATION, shard, normalization)
         value, (output, *divisor), _ = plan.run(executor, plan.inputs(arrays))
         return Scored(output, value, float(divisor[0]) if divisor else shard.samples)
 
@@ -178,22 +198,26 @@ class Trainer:
         checkpoint: PathLike | None,
         seed: int | None,
         progress: bool | None,
+        drop_last: bool,
+        num_workers: int | None,
         ranks: Ranks,
     ) -> History:
-        signature, size = self.runner.structure.signature, integer(batch_size, "batch_size", who="fit")
-        matcher = ClassMatcher(self.runner, size)
+        batching = self._batching(batch_size, num_workers, "fit")._replace(drop_last=bool(drop_last))
+        matcher = ClassMatcher(self.runner, batching.size)
         model, x = self._model, matcher.training(x)
-        data, recorder = batches(x, y, size, "the training data", signature), Recorder(model, x)
+        data, recorder = batches(x, y, batching, "the training data"), Recorder(model, x)
         fit = Fit(
             model=model,
-            step=lambda batch, random: self.step(batch.x, batch.y, loss, optimizer, batch.shard, random, recorder),
+            step=lambda batch, random: self.step(
+                batch.x, batch.y, loss, optimizer, batch.shard, random, recorder, batch.normalization
+            ),
             score=self._score,
             data=data,
             loss=loss,
             optimizer=require_optimizer(optimizer),
             epochs=integer(epochs, "epochs", 0, "fit"),
             shuffle=shuffle,
-            validation=validation_batches(matcher.validation(validation, x), size, signature),
+            validation=validation_batches(matcher.validation(validation, x), batching),
             callbacks=Callbacks(listed_callbacks(callbacks), model, is_watched=checkpoint is not None),
             stopping=early_stopping(patience, monitor, has_validation=validation is not None),
             checkpoint=checked_path(checkpoint),
@@ -244,7 +268,13 @@ class Trainer:
         return _Task(optimizer._settings(), lambda graph: graph.for_step(self._model, optimizer), True, optimizer)
 
     def _plan(
-        self, x: Any, y: Any, loss: Loss, task: _Task, shard: Shard | None = None
+        self,
+        x: Any,
+        y: Any,
+        loss: Loss,
+        task: _Task,
+        shard: Shard | None = None,
+        normalization: Normalization | None = None,
     ) -> tuple[TrainingPlan, list[Array]]:
         """The plan, and the arrays for its `inputs`."""
         structure, watch = self._model._traces.current(self._model)
@@ -254,19 +284,25 @@ class Trainer:
         given, call = (*inputs, *several(y)), None
         kinds = [(array.shape, array.dtype) for array in given if type(array) is np.ndarray]
         if len(kinds) == len(given):
-            call = kinds, len(inputs), task.key, shard, watch.epoch(), caches.losses.epoch(loss)
+            call = kinds, len(inputs), task.key, shard, normalization, watch.epoch(), caches.losses.epoch(loss)
             if (last := plans.last) is not None and last[0] == call:
                 return last[1], [*given, *last[2]]
 
-        traced, arrays, specs, spaces = self._trace(x, y, loss, task.training, shard)
+        pixels = None if normalization is None else (inputs[0].dtype, normalization)
+        seen = x if pixels is None else inputs[0].transpose(0, 3, 1, 2)  # by the model
+        traced, arrays, specs, spaces = self._trace(seen, y, loss, task.training, shard)
+        arrays = arrays if pixels is None else [inputs[0], *arrays[1:]]
 
         def make() -> TrainingPlan:
-            plan = TrainingPlan(task.finish(TrainingGraph(traced, spaces, shard)), self.runner.placement)
+            graph = TrainingGraph(traced, spaces, shard)
+            if pixels is not None:
+                graph.read_pixels(*pixels)
+            plan = TrainingPlan(task.finish(graph), self.runner.placement)
             if shard is None or not shard.is_distributed:  # collectives always pass through the host
                 self.runner.warn_of_fallback(plan.plan)
             return plan
 
-        plan = plans.get((specs, spaces, traced.form, task.key, shard), traced.model, make)
+        plan = plans.get((specs, spaces, traced.form, task.key, shard, pixels), traced.model, make)
         constants = list(traced.constants.values())
         plans.last = None if call is None else (call, plan, constants)
         return plan, arrays + constants

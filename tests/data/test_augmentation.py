@@ -1,0 +1,87 @@
+import colorsys
+from random import Random
+
+import numpy as np
+import pytest
+from PIL import Image, ImageEnhance
+from skimage import data
+
+import anyconv as ac
+from anyconv.data import augmentation, images
+from anyconv.data.augmentation import Draw, RandomResizedCrop
+from anyconv.data.dataset import InMemory
+
+CAT = data.chelsea()
+
+
+@pytest.mark.parametrize("size", [(280, 420), (224, 224), (160, 300), (90, 100), (400, 500)])
+def test_the_fast_resize_is_antialiased_as_pillows_is(size):
+    expected = np.asarray(Image.fromarray(CAT).resize(size[::-1], Image.Resampling.BILINEAR), float)
+    assert np.abs(augmentation.resampled(CAT, size) - expected).mean() < 1.2
+
+
+def test_a_random_crop_shows_what_resizing_and_then_cropping_does():
+    dataset = InMemory(CAT[None], np.zeros(1), resize=150, crop=100)
+    small = np.asarray(Image.fromarray(CAT).resize((225, 150), Image.Resampling.BILINEAR), float)
+    for place, expected in ((0, small[:100, :100]), (0.999, small[50:, 125:])):
+        assert np.abs(dataset._prepared((0, Draw(place, place, 1, 0))).image - expected).mean() < 2
+
+
+def test_boxes_have_the_scales_and_ratios_that_were_asked_for():
+    crop, random = RandomResizedCrop((0.1, 0.4), (0.5, 2)), Random(0)
+    boxes = [crop.box(1000, 1000, Draw(random.random(), random.random(), 0, 0), random) for _ in range(2000)]
+    top, left, height, width = np.transpose(boxes)
+    np.testing.assert_allclose(np.quantile(height * width / 1e6, [0, 0.5, 1]), [0.1, 0.25, 0.4], atol=0.01)
+    np.testing.assert_allclose(np.quantile(np.log2(width / height), [0, 0.5, 1]), [-1, 0, 1], atol=0.05)
+    assert (top.min(), left.min(), (top + height).max(), (left + width).max()) == (0, 0, 1000, 1000)
+    assert crop.box(10, 1000, Draw(0, 0, 0, 0), random) == (0, 490, 10, 20)  # none fits
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize(
+    ("name", "enhancer"),
+    [("brightness", ImageEnhance.Brightness), ("contrast", ImageEnhance.Contrast), ("saturation", ImageEnhance.Color)],
+)
+def test_colour_adjustments_are_pillows(name, enhancer, dtype):
+    for factor in (0.5, 1.8):
+        found = getattr(augmentation, f"adjust_{name}")(CAT[::9, ::9].astype(dtype), factor)
+        np.testing.assert_allclose(found, enhancer(Image.fromarray(CAT[::9, ::9])).enhance(factor), atol=1.5)
+
+
+@pytest.mark.parametrize("turns", [0.1, -0.3])
+def test_the_hue_turns_as_in_colorsys(turns):
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 99, 3), np.uint8)
+    hsv = (colorsys.rgb_to_hsv(*pixel) for pixel in pixels[0].tolist())
+    expected = [colorsys.hsv_to_rgb((hue + turns) % 1, *others) for hue, *others in hsv]
+    np.testing.assert_allclose(augmentation.adjust_hue(pixels, turns)[0], expected, atol=0.51)
+
+
+def test_evaluation_is_not_augmented_and_grey_images_can_be():
+    options = {"random_resized_crop": 28, "flip": True, "color_jitter": (0.4, 0.4, 0.4, 0.1)}
+    grey, labels = CAT[None, ..., :1], np.zeros(1)
+    augmented = InMemory(grey, labels, **options)
+    np.testing.assert_array_equal(augmented[0][0], InMemory(grey, labels, resize=32, crop=28)[0][0])
+    assert augmented._prepared((0, Draw(0, 0, 0, 0))).image.shape == (28, 28, 1)
+
+
+def test_a_jpeg_has_pillows_pixels_and_a_cut_one_is_an_error(tmp_path):
+    Image.fromarray(CAT).save(path := tmp_path / "cat.jpg")
+    np.testing.assert_array_equal(images.read(path), Image.open(path))
+    path.write_bytes(path.read_bytes()[:9000])
+    with pytest.raises(ac.ModelError, match=r"cat\.jpg.*truncated"):
+        images.read(path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"random_resized_crop": 8, "crop": 8}, "in place of `crop`"),
+        ({"random_resized_crop": 8, "scale": (0.9, 0.1)}, "lowest, highest"),
+        ({"scale": (0.1, 0.9)}, "only with"),
+        ({"color_jitter": (0.1, 0.1, 0.1, 0.9)}, "hue of at most"),
+        ({"transform": [abs]}, "function of an image"),
+    ],
+)
+def test_a_wrong_option_is_named(options, message):
+    with pytest.raises(ac.ModelError, match=message):
+        InMemory(CAT[None], np.zeros(1), **options)
