@@ -13,8 +13,9 @@ def normal(*shape, seed=0):
 
 
 def node(op, inputs, outputs="y", **attrs):
-    """Names are separated by spaces; a dash is an input that is left out."""
-    return helper.make_node(op, [name.strip("-") for name in inputs.split()], outputs.split(), **attrs)
+    """Names are separated by spaces; a dash is one that is left out."""
+    reads, writes = ([name.strip("-") for name in names.split()] for names in (inputs, outputs))
+    return helper.make_node(op, reads, writes, **attrs)
 
 
 def build(nodes, inputs, outputs="y", stored=None, opset=17, dtype=onnx.TensorProto.FLOAT):

@@ -142,7 +142,7 @@ class _Upgrade:
 
     def standardize(self, call: Call) -> list[Call]:
         """ONNX's checker fails on its own function for this operator unless the default axes are written out."""
-        return [replace(call, attrs={"axes": [0, 2, 3], **call.attrs})]
+        return [call] if self.opset < 9 else [replace(call, attrs={"axes": [0, 2, 3], **call.attrs})]
 
     def roi_align(self, call: Call) -> list[Call]:
         older = {"coordinate_transformation_mode": "output_half_pixel"} if self.opset < 16 else {}

@@ -162,12 +162,6 @@ def test_what_onnx_runtimes_quantizer_writes_runs_and_is_saved_in_standard_opera
         np.testing.assert_allclose(found, expected, atol=1, strict=True)
 
 
-def test_a_quantized_pooling_of_channels_last_images_is_refused_by_name():
-    pool = node("QLinearGlobalAveragePool", "x scale zero scale zero", domain="com.microsoft", channels_last=1)
-    with pytest.raises(ac.UnsupportedError, match="QLinearGlobalAveragePool"):
-        ac.load(build([pool], {"x": (1, 2, 2, 3)}, stored=QUANTIZED))
-
-
 def test_gradients_pass_through_rounding_but_not_through_saturation():
     nodes = [node("QuantizeLinear", "x scale zero", "q"), node("DequantizeLinear", "q scale zero")]
     session = ac.Session(build(nodes, {"x": (4,)}, stored=QUANTIZED))

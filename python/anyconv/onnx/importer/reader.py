@@ -27,6 +27,7 @@ from ..int8 import master_weights, with_master_weights
 from ..network import Call, Names, Network, in_order
 from ..opsets import OLDEST, is_unchanged, upgrade
 from ..record import RECORD_KEY, Record, read_record
+from .contrib import decomposed, is_contrib
 from .inlining import STANDARD_DOMAINS, Inliner, all_nodes
 from .inventory import Inventory
 from .modes import for_inference
@@ -91,7 +92,7 @@ def read(
     record = read_record(metadata.pop(RECORD_KEY)) if RECORD_KEY in metadata else None
     if record:
         network, stored = folded(network, record.roles())
-    network = upgrade(network, opset).up_to(outputs)
+    network = decomposed(upgrade(network, opset), opset).up_to(outputs)
     network = with_refusals(network if keep_modes else for_inference(network))
     _try_fills(network)
     masters = master_weights(network, record.roles()) if record else {}
@@ -210,8 +211,9 @@ def _calls(nodes: Iterable[onnx.NodeProto], opset: int, path: Path | None) -> li
         op = node.op_type if standard else f"{node.domain}.{node.op_type}"
         call = Call(op, names.fresh(node.name or next(iter(node.output), op)), tuple(node.input), tuple(node.output))
         # An operator that is unknown is refused by name later, together with all others.
-        if standard and onnx.defs.has(op) and (op in BODIES or not _takes_graphs(op)):
-            if op not in BODIES:  # which the Inliner has checked
+        has_own_check = op in BODIES or is_contrib(op, opset)
+        if has_own_check or (standard and onnx.defs.has(op) and not _takes_graphs(op)):
+            if not has_own_check:
                 _check(node, call, opset)
             if kind := next(filter(None, map(unsupported_type, _element_types(node))), None):
                 calls.append(refused(call, f"{op} to {kind}" if op == "Cast" else f"{op} of {kind}"))

@@ -97,6 +97,8 @@ def _with_used_outputs(call: Call, used: set[str]) -> Call:
 
 
 def _missing_feature(call: Call, used: set[str], doubles: set[str]) -> str | None:
+    if call.op.startswith("com.microsoft.nchwc."):  # the file does not say how wide that processor's blocks were
+        return "com.microsoft.nchwc, which suits one processor; optimize with ORT_ENABLE_EXTENDED"
     if call.op not in OPERATORS or call.op in NOT_STANDARD:
         return call.op or "A node with no operator"
     arguments = _arguments(call.op)

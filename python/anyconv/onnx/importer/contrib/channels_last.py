@@ -1,0 +1,95 @@
+"""The NHWC operators into which ONNX Runtime's layout pass turns a quantized model. The transposes cancel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .builder import Builder, Ints, UnsupportedFormError, decomposes
+
+
+def _moved(b: Builder, op: str, *operands: str, channels_last: int, **attrs: Any) -> str:
+    x, *inputs = operands
+    if not channels_last:
+        return b(op, x, *inputs, **attrs)
+    last = 1 + (len(attrs.get("kernel_shape", ())) or 2)
+    y = b(op, b("Transpose", x, perm=[0, last, *range(1, last)]), *inputs, **attrs)
+    return b("Transpose", y, perm=[0, *range(2, last + 1), 1])
+
+
+@decomposes("com.microsoft.QLinearConv")
+def quantized_conv(
+    b: Builder,
+    x: str,
+    x_scale: str,
+    x_zero: str,
+    weight: str,
+    weight_scale: str,
+    weight_zero: str,
+    y_scale: str,
+    y_zero: str,
+    bias: str = "",
+    *,
+    channels_last: int = 0,
+    auto_pad: str | None = None,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> str:
+    inputs = x, x_scale, x_zero, weight, weight_scale, weight_zero, y_scale, y_zero, bias
+    window = {"auto_pad": auto_pad, "dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
+    return _moved(b, "QLinearConv", *inputs, channels_last=channels_last, group=group, strides=strides, **window)
+
+
+@decomposes("com.microsoft.NhwcMaxPool")
+def max_pool(
+    b: Builder,
+    x: str,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str | None = None,
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> str:
+    b.require(kernel_shape, "a kernel")
+    window = {"auto_pad": auto_pad, "dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
+    return _moved(b, "MaxPool", x, channels_last=1, ceil_mode=ceil_mode, strides=strides, **window)
+
+
+def _pooled(b: Builder, op: str, x: str, x_scale: str, x_zero: str, y_scale: str, y_zero: str, **attrs: Any) -> str:
+    if not y_zero:
+        raise UnsupportedFormError("no zero point for its output")
+    return b("QuantizeLinear", _moved(b, op, b("DequantizeLinear", x, x_scale, x_zero), **attrs), y_scale, y_zero)
+
+
+@decomposes("com.microsoft.QLinearAveragePool")
+def average_pool(
+    b: Builder,
+    x: str,
+    x_scale: str,
+    x_zero: str = "",
+    y_scale: str = "",
+    y_zero: str = "",
+    *,
+    kernel_shape: Ints,
+    channels_last: int = 0,
+    auto_pad: str | None = None,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> str:
+    b.require(kernel_shape and y_scale, "a kernel, and a scale for its output")
+    window = {"auto_pad": auto_pad, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
+    flags = {"channels_last": channels_last, "ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
+    return _pooled(b, "AveragePool", x, x_scale, x_zero, y_scale, y_zero, **window, **flags)
+
+
+@decomposes("com.microsoft.QLinearGlobalAveragePool")
+def global_average_pool(
+    b: Builder, x: str, x_scale: str, x_zero: str, y_scale: str, y_zero: str = "", *, channels_last: int = 0
+) -> str:
+    return _pooled(b, "GlobalAveragePool", x, x_scale, x_zero, y_scale, y_zero, channels_last=channels_last)
