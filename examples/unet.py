@@ -62,7 +62,9 @@ def train(epochs: int = 8, devices: str = "cpu") -> dict[str, float]:
         epochs=epochs,
         batch_size=8,
         validation=pictures(32, 32, seed=1),
+        metrics=[ac.metrics.IoU()],
         patience=3,
+        monitor="val_iou",
     )
     confusion = session.evaluate(*pictures(64, 32, seed=2))["confusion"]
     both = confusion.diagonal()

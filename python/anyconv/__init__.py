@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from . import _native as _native  # a broken installation shows at once
 from .errors import DeviceError, Error, ModelError, ShapeError, UnsupportedError
 
-_SUBMODULES = ("data", "init", "layers", "losses", "models", "onnx_backend", "ops", "optim", "ort", "plot")
+_SUBMODULES = ("data", "init", "layers", "losses", "metrics", "models", "onnx_backend", "ops", "optim", "ort", "plot")
 _HOMES = {
     "backends": ("BackendType",),
     "graph": ("Edge", "Parameter"),
@@ -29,7 +29,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from . import data, init, layers, losses, models, ops, optim, plot
+    from . import data, init, layers, losses, metrics, models, ops, optim, plot
     from . import onnx_backend as onnx_backend
     from . import ort as ort
     from .backends import BackendType
@@ -97,6 +97,7 @@ __all__ = [
     "layers",
     "load",
     "losses",
+    "metrics",
     "models",
     "ops",
     "optim",

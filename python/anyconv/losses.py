@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 
 from . import ops
-from .errors import ShapeError
+from .errors import ModelError, ShapeError
 from .graph import FLOAT, INT, Array, Edge, as_edge, current_tape, shape_error, subject
 from .graph.arrays import numbers
 from .graph.inplace import latest
@@ -22,9 +24,21 @@ from .training.evaluation import DEFAULT_IGNORE_INDEX, check_labels
 from .training.logits import is_linear_output, logits_of
 from .training.loss import weighted_mean
 
-__all__ = ["CTC", "L1", "MSE", "BinaryCrossEntropy", "CrossEntropy", "EpsilonInsensitiveL1", "Huber"]
+__all__ = [
+    "CTC",
+    "L1",
+    "MSE",
+    "BinaryCrossEntropy",
+    "BinaryFocal",
+    "CrossEntropy",
+    "Dice",
+    "EpsilonInsensitiveL1",
+    "Focal",
+    "Huber",
+]
 
 _PROBABILITIES = -1e-3, 1 + 1e-3  # resizing a mask may round past either end
+_LEAST_ERROR = 1e-12  # a focal loss's power of 0 may have no gradient
 
 
 def _checked_gradient(grad: Edge, y: Edge, output: Edge, target: Edge, *, complaint: str) -> list[Edge | None]:
@@ -125,13 +139,91 @@ class Huber(_Loss):
         return ops.where(error < self.delta, 0.5 * error * error, self.delta * (error - 0.5 * self.delta))
 
 
-class BinaryCrossEntropy(_Loss):
+def _one_hot(output: Edge, target: Edge, ignore_index: int) -> Edge:
+    """Bools of the output's shape, with none set for an ignored label."""
+    classes, expected = output.shape[1], (output.shape[0], *output.shape[2:])
+    if target.shape != expected or target.dtype != INT:
+        raise shape_error(
+            f"expects integer labels of shape {expected} or float probabilities of shape {output.shape}, "
+            f"got {target.dtype} of shape {target.shape}."
+        )
+    check_values(target, partial(check_labels, classes=classes, ignored=ignore_index, who=subject()))
+    candidates = np.arange(classes, dtype=FLOAT)
+    candidates[candidates == ignore_index] = np.nan  # equals no label
+    return EQUAL(ops.cast(target[:, None], FLOAT), as_edge(candidates.reshape(-1, *(1,) * (output.ndim - 2))))
+
+
+def _binary_target(output: Edge, target: Edge, ignore_index: int) -> tuple[Edge, Edge | None]:
+    """Floats of the output's shape. For one channel it may be a mask of labels, and then also 1 where those count."""
+    if output.ndim > 2 and target.dtype == INT and output.shape == (*target.shape[:1], 1, *target.shape[1:]):
+        labels = ops.cast(target[:, None], FLOAT)
+        counts = ops.where(EQUAL(labels, as_edge(ignore_index, FLOAT)), 0.0, 1.0)
+        return labels * counts, counts
+    if output.shape != target.shape:
+        raise shape_error(f"needs an output and a target of one shape, got {output.shape} and {target.shape}.")
+    return ops.cast(target, FLOAT), None
+
+
+def _binary_cross_entropy(logits: Edge, target: Edge) -> Edge:
+    # log(1 + exp(x)) - x t, with no overflow. At 0, max passes half of the gradient and abs none, which is right.
+    return ops.maximum(logits, 0) - logits * target + ops.softplus(-abs(logits))
+
+
+class _BinaryLoss(_Loss):
+    def _terms(self, output: Edge, target: Edge) -> tuple[Edge, Edge | None]:
+        target, counts = _binary_target(output, target, DEFAULT_IGNORE_INDEX)
+        terms = self._elementwise(self._require_probabilities(logits_of(output, SIGMOID), target), target)
+        return terms if counts is None else terms * counts, counts
+
+
+def _nested_tuples(values: Any) -> Any:
+    return tuple(map(_nested_tuples, values)) if isinstance(values, list) else values
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BinaryCrossEntropy(_BinaryLoss):
     """Cross-entropy of logits against targets from 0 to 1. A Sigmoid at the model's end is skipped."""
 
+    pos_weight: Any = None  # of the positive terms: a number, or an array that broadcasts to the output
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pos_weight is not None:
+            weight = numbers(self.pos_weight, "The pos_weight of BinaryCrossEntropy")
+            if not (np.isfinite(weight) & (weight >= 0)).all():
+                raise ModelError(
+                    f"BinaryCrossEntropy needs a finite pos_weight of at least 0, got {self.pos_weight!r}."
+                )
+            object.__setattr__(self, "pos_weight", _nested_tuples(weight.tolist()))
+
     def _elementwise(self, output: Edge, target: Edge) -> Edge:
-        output = self._require_probabilities(logits_of(output, SIGMOID), target)
-        # log(1 + exp(x)) - x t, with no overflow. At 0, max passes half of the gradient and abs none, which is right.
-        return ops.maximum(output, 0) - output * target + ops.softplus(-abs(output))
+        if self.pos_weight is None:
+            return _binary_cross_entropy(output, target)
+        weight = np.array(self.pos_weight, FLOAT)
+        sizes = zip_longest(weight.shape[::-1], output.shape[::-1], fillvalue=0)
+        if any(size not in (0, 1, wanted) or not wanted for size, wanted in sizes):
+            raise shape_error(f"has a pos_weight of shape {weight.shape}, which does not broadcast to {output.shape}.")
+        positive, negative = (ops.maximum(x, 0) + ops.softplus(-abs(output)) for x in (-output, output))
+        return positive * target * weight + negative * (1 - target)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BinaryFocal(_BinaryLoss):
+    """The focal loss of logits against targets from 0 to 1, as torchvision's sigmoid_focal_loss."""
+
+    alpha: float | None = 0.25  # the weight of the positive terms. The others get the rest of 1.
+    gamma: float = 2.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real(self.gamma, "gamma", 0, who=type(self).__name__)
+        if self.alpha is not None:
+            real(self.alpha, "alpha", 0, 1, type(self).__name__)
+
+    def _elementwise(self, output: Edge, target: Edge) -> Edge:
+        error = ops.sigmoid(-output) * target + ops.sigmoid(output) * (1 - target)
+        terms = _binary_cross_entropy(output, target) * ops.maximum(error, _LEAST_ERROR) ** self.gamma
+        return terms if self.alpha is None else terms * (self.alpha * target + (1 - self.alpha) * (1 - target))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -164,27 +256,69 @@ class CrossEntropy(_Loss):
         per_class = (classes,) + (1,) * (output.ndim - 2)
         weight = None if self.weight is None else as_edge(np.reshape(self.weight, per_class), FLOAT)
         is_soft = target.shape == output.shape and target.dtype == FLOAT
-        costs = -ops.log_softmax(self._require_probabilities(output, target) if is_soft else output, 1)
+        costs = self._costs(ops.log_softmax(self._require_probabilities(output, target) if is_soft else output, 1))
         costs = costs if weight is None else costs * weight
         if is_soft:
             return (costs * (target * (1 - smoothing) + smoothing / classes)).sum(1), None
 
-        expected = (output.shape[0], *output.shape[2:])
-        if target.shape != expected or target.dtype != INT:
-            raise shape_error(
-                f"expects integer labels of shape {expected} or float probabilities of shape {output.shape}, "
-                f"got {target.dtype} of shape {target.shape}."
-            )
-        check_values(target, partial(check_labels, classes=classes, ignored=self.ignore_index, who=subject()))
-        labels = ops.cast(target[:, None], FLOAT)
-        candidates = np.arange(classes, dtype=FLOAT)
-        candidates[candidates == self.ignore_index] = np.nan  # equals no label
-        is_label = EQUAL(labels, as_edge(candidates.reshape(per_class)))
+        is_label = _one_hot(output, target, self.ignore_index)
         terms = masked(is_label, costs)
         if smoothing:
-            uniform = ops.where(EQUAL(labels, as_edge(self.ignore_index, FLOAT)), 0.0, costs * (smoothing / classes))
+            is_ignored = EQUAL(ops.cast(target[:, None], FLOAT), as_edge(self.ignore_index, FLOAT))
+            uniform = ops.where(is_ignored, 0.0, costs * (smoothing / classes))
             terms = terms * (1 - smoothing) + uniform
         return terms.sum(1), masked(is_label, as_edge(1.0) if weight is None else weight)
+
+    def _costs(self, log_probabilities: Edge) -> Edge:
+        """Of each class, were it the true one."""
+        return -log_probabilities
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Focal(CrossEntropy):
+    """Cross-entropy times (1 - p) ** gamma, so that what is already right counts little (Lin et al., 2017)."""
+
+    gamma: float = 2.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real(self.gamma, "gamma", 0, who=type(self).__name__)
+
+    def _costs(self, log_probabilities: Edge) -> Edge:
+        return -log_probabilities * ops.maximum(1 - ops.exp(log_probabilities), _LEAST_ERROR) ** self.gamma
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Dice(_Loss):
+    """One less the soft Dice score of logits (batch, classes, ...), for each sample and class, as MONAI's DiceLoss.
+
+    Integer labels (batch, ...) take a softmax. One channel, or a target of the output's shape, takes a sigmoid.
+    """
+
+    smooth: float = 1e-5  # added above and below
+    batch: bool = False  # whether the samples count as one
+    include_background: bool = True  # the first of several classes
+    ignore_index: int = DEFAULT_IGNORE_INDEX
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real(self.smooth, "smooth", 0, who=type(self).__name__)
+        integer(self.ignore_index, "ignore_index", np.iinfo(INT).min, type(self).__name__)
+
+    def _terms(self, output: Edge, target: Edge) -> tuple[Edge, Edge | None]:
+        if output.ndim < 3:
+            raise shape_error(f"expects logits of shape (batch, classes, ...) with pixels, got {output.shape}.")
+        if output.shape[1] == 1 or target.shape == output.shape:
+            target, counts = _binary_target(output, target, self.ignore_index)
+            predicted = ops.sigmoid(self._require_probabilities(logits_of(output, SIGMOID), target))
+        else:
+            is_label = _one_hot(output, target, self.ignore_index)
+            predicted, target = ops.softmax(logits_of(output, SOFTMAX, 1), 1), ops.cast(is_label, FLOAT)
+            counts = target.sum(1)[:, None]
+        predicted = predicted if counts is None else predicted * counts
+        axes = [*[0] * self.batch, *range(2, output.ndim)]
+        terms = 1 - (2 * (predicted * target).sum(axes) + self.smooth) / ((predicted + target).sum(axes) + self.smooth)
+        return terms if self.include_background or output.shape[1] == 1 else terms[..., 1:], None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,7 +1,8 @@
 """Optimizers, with PyTorch's arguments and arithmetic, less the list of parameters.
 
 `lr` is a number, or a function of the step, which counts from 0. `lr_scale={glob: factor}` scales it by parameter name:
-the last match wins, and 0 skips. `clip_norm` bounds the joint L2 norm of the gradients.
+the last match wins, and 0 skips. `weight_decay` is a number, or likewise {glob: number}, with none for the other
+parameters. `clip_norm` bounds the joint L2 norm of the gradients.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import numpy as np
 from . import ops
 from .errors import ModelError
 from .graph import FLOAT, Array, Edge, Parameter
-from .training.optimizer import LearningRate, Optimizer
+from .training.optimizer import LearningRate, Optimizer, WeightDecay
 from .training.schedules import CosineAnnealingLR, OneCycleLR, StepLR
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Adamax", "CosineAnnealingLR", "OneCycleLR", "RMSprop", "StepLR"]
@@ -30,7 +31,7 @@ class SGD(Optimizer):
         lr: LearningRate = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
-        weight_decay: float = 0,
+        weight_decay: WeightDecay = 0,
         nesterov: bool = False,
         *,
         lr_scale: Mapping[str, float] | None = None,
@@ -46,28 +47,26 @@ class SGD(Optimizer):
     def _coefficients(self, lr: float, step: int) -> Sequence[float]:
         return [lr, 1 if step == 1 else 1 - self.dampening] if self.dampening else [lr]
 
-    def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
+    def _change(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
         lr, *gain = coefficients
-        grad = self._decayed(parameter, grad)
         if self.momentum:
             slot = self._slot(parameter, "momentum_buffer")
             velocity = self._keep(slot, slot * self.momentum + (grad * gain[0] if gain else grad))
             grad = grad + velocity * self.momentum if self.nesterov else velocity
-        return parameter - grad * lr
+        return grad * lr
 
 
 class Adam(Optimizer):
     """Adam. Its weight decay is added to the gradient."""
 
     _slot_names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-    _has_decoupled_decay = False
 
     def __init__(
         self,
         lr: LearningRate = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        weight_decay: float = 0,
+        weight_decay: WeightDecay = 0,
         amsgrad: bool = False,
         *,
         lr_scale: Mapping[str, float] | None = None,
@@ -80,11 +79,10 @@ class Adam(Optimizer):
 
     def _coefficients(self, lr: float, step: int) -> Sequence[float]:
         first, second = self.betas
-        return [lr / (1 - first**step), 1 / math.sqrt(1 - second**step), 1 - lr * self.weight_decay]
+        return [lr, lr / (1 - first**step), 1 / math.sqrt(1 - second**step)]
 
-    def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
-        step_size, correction, decay = coefficients
-        grad = grad if self._has_decoupled_decay else self._decayed(parameter, grad)
+    def _change(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
+        _, step_size, correction = coefficients
         first, second = self.betas
         old_mean, old_square = self._slot(parameter, "exp_avg"), self._slot(parameter, "exp_avg_sq")
         mean = self._keep(old_mean, old_mean + (grad - old_mean) * (1 - first))
@@ -92,8 +90,7 @@ class Adam(Optimizer):
         if self.amsgrad:
             largest = self._slot(parameter, "max_exp_avg_sq")
             square = self._keep(largest, ops.maximum(largest, square))
-        start = parameter * decay if self._has_decoupled_decay else parameter
-        return start - step_size * mean / (ops.sqrt(square) * correction + self.eps)
+        return step_size * mean / (ops.sqrt(square) * correction + self.eps)
 
 
 class AdamW(Adam):
@@ -106,7 +103,7 @@ class AdamW(Adam):
         lr: LearningRate = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        weight_decay: float = 1e-2,
+        weight_decay: WeightDecay = 1e-2,
         amsgrad: bool = False,
         *,
         lr_scale: Mapping[str, float] | None = None,
@@ -125,7 +122,7 @@ class Adamax(Optimizer):
         lr: LearningRate = 2e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        weight_decay: float = 0,
+        weight_decay: WeightDecay = 0,
         *,
         lr_scale: Mapping[str, float] | None = None,
         clip_norm: float | None = None,
@@ -136,12 +133,12 @@ class Adamax(Optimizer):
     def _coefficients(self, lr: float, step: int) -> Sequence[float]:
         return [lr / (1 - self.betas[0] ** step)]
 
-    def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
-        grad, (first, second) = self._decayed(parameter, grad), self.betas
+    def _change(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
+        first, second = self.betas
         old_mean, old_bound = self._slot(parameter, "exp_avg"), self._slot(parameter, "exp_inf")
         mean = self._keep(old_mean, old_mean + (grad - old_mean) * (1 - first))
         bound = self._keep(old_bound, ops.maximum(old_bound * second, abs(grad) + self.eps))
-        return parameter - coefficients[0] * mean / bound
+        return coefficients[0] * mean / bound
 
 
 class Adagrad(Optimizer):
@@ -153,7 +150,7 @@ class Adagrad(Optimizer):
         self,
         lr: LearningRate = 1e-2,
         lr_decay: float = 0,
-        weight_decay: float = 0,
+        weight_decay: WeightDecay = 0,
         initial_accumulator_value: float = 0,
         eps: float = 1e-10,
         *,
@@ -170,10 +167,10 @@ class Adagrad(Optimizer):
     def _coefficients(self, lr: float, step: int) -> Sequence[float]:
         return [lr / (1 + (step - 1) * self.lr_decay)]
 
-    def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
-        grad, old_total = self._decayed(parameter, grad), self._slot(parameter, "sum")
+    def _change(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
+        old_total = self._slot(parameter, "sum")
         total = self._keep(old_total, old_total + grad * grad)
-        return parameter - coefficients[0] * grad / (ops.sqrt(total) + self.eps)
+        return coefficients[0] * grad / (ops.sqrt(total) + self.eps)
 
 
 class RMSprop(Optimizer):
@@ -186,7 +183,7 @@ class RMSprop(Optimizer):
         lr: LearningRate = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
-        weight_decay: float = 0,
+        weight_decay: WeightDecay = 0,
         momentum: float = 0,
         centered: bool = False,
         *,
@@ -197,8 +194,8 @@ class RMSprop(Optimizer):
         self.alpha, self.eps = self._number(alpha, "alpha", 1), self._number(eps, "eps")
         self.momentum, self.centered = self._number(momentum, "momentum"), centered
 
-    def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
-        grad, old_square = self._decayed(parameter, grad), self._slot(parameter, "square_avg")
+    def _change(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
+        old_square = self._slot(parameter, "square_avg")
         square = self._keep(old_square, old_square * self.alpha + grad * (1 - self.alpha) * grad)
         if self.centered:
             old_mean = self._slot(parameter, "grad_avg")
@@ -208,4 +205,4 @@ class RMSprop(Optimizer):
         if self.momentum:
             velocity = self._slot(parameter, "momentum_buffer")
             change = self._keep(velocity, velocity * self.momentum + change)
-        return parameter - change * coefficients[0]
+        return change * coefficients[0]

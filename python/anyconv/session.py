@@ -19,8 +19,9 @@ from .multi_device import MultiDeviceRunner
 from .runner import Runner, checked_settings, listed_devices
 from .runtime import Plan, Profile, Row, Table
 from .system.files import PathLike
-from .training.callbacks import Callback
+from .training.callbacks import Callback, StepCallback
 from .training.data_parallel.ranks import MpiRanks, together
+from .training.ema import Decay
 from .training.loss import Loss
 from .training.optimizer import Optimizer
 from .training.progress import History
@@ -180,10 +181,15 @@ class Session:
         shuffle: bool = True,
         drop_last: bool = False,
         num_workers: int | None = None,
+        accumulate: int = 1,
+        ema: Decay | None = None,
         validation: Any = None,
+        metrics: Any = (),
         callbacks: Sequence[Callback] = (),
+        step_callbacks: Sequence[StepCallback] = (),
         patience: int | None = None,
         monitor: str = "val_loss",
+        mode: str | None = None,
         checkpoint: PathLike | None = None,
         seed: int | None = None,
         progress: bool | None = None,
@@ -191,9 +197,12 @@ class Session:
     ) -> History:
         """Trains on arrays, or with no `y` on a data set of samples or an iterable of (x, y) batches.
 
-        Returns `loss` for each epoch, and with `validation` also `val_loss` and, for class labels, `val_accuracy`.
-        Each callback gets that history after every epoch, and stops the run by returning True. `checkpoint` is written
-        after every epoch and resumed from if it exists; `epochs` counts the resumed ones too.
+        Returns `loss` for each epoch, and with `validation` also `val_loss`, `val_accuracy` for class labels, and
+        `val_<name>` for each of `metrics`. Each callback gets that history after every epoch, and each step callback a
+        dict of `step`, `epoch`, `loss` and `lr`; either stops the run by returning True. `checkpoint` is written after
+        every epoch and resumed from if it exists; `epochs` counts the resumed ones too.
+
+        A step takes `accumulate` batches. With `ema`, a decay, a moving average of the weights is validated and kept.
 
         With `patience`, the run stops after that many epochs with no better `monitor`, and ends with the best weights.
         With an MPI `comm`, each batch is sharded over its ranks; every rank calls this alike, with the whole data.
@@ -213,10 +222,15 @@ class Session:
                 shuffle=shuffle,
                 drop_last=drop_last,
                 num_workers=num_workers,
+                accumulate=accumulate,
+                ema=ema,
                 validation=validation,
+                metrics=metrics,
                 callbacks=callbacks,
+                step_callbacks=step_callbacks,
                 patience=patience,
                 monitor=monitor,
+                mode=mode,
                 checkpoint=checkpoint,
                 seed=seed,
                 progress=progress,
@@ -230,10 +244,17 @@ class Session:
         self._place(self._runner.model, self._wanted, settings, placement.backend, local_rank)
 
     def evaluate(
-        self, x: Any, y: Any = None, *, loss: Loss | None = None, batch_size: int = 256, num_workers: int | None = None
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        loss: Loss | None = None,
+        metrics: Any = (),
+        batch_size: int = 256,
+        num_workers: int | None = None,
     ) -> dict[str, Any]:
-        """The mean `loss` (None without one) and, for class labels, `accuracy` and `confusion[true, predicted]`."""
-        return self._trainer.evaluate(x, y, loss, batch_size, num_workers)
+        """The mean `loss` (None without one), `metrics`, and for labels `accuracy` and `confusion[true, predicted]`."""
+        return self._trainer.evaluate(x, y, loss, metrics, batch_size, num_workers)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker process gets the model and the settings, and makes its own plans."""

@@ -7,11 +7,13 @@ import onnxruntime
 import pytest
 from PIL import Image
 from skimage import data
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import anyconv as ac
 import fashion_mnist
 import fine_tune
 import grad_cam
+import tensorboard_logging
 import unet
 from demo import prepared
 from torch_oracle import assert_close, normal
@@ -34,6 +36,14 @@ def test_the_fashion_recipe_learns_from_a_small_part_of_the_data(tmp_path):
             contents = file.read(header + count * size)
         (tmp_path / path.stem).write_bytes(contents[:4] + struct.pack(">I", count) + contents[8:])
     assert fashion_mnist.train(tmp_path, epochs=1) > 0.7
+
+
+def test_tensorboard_reads_back_each_step_and_epoch(tmp_path):
+    history = tensorboard_logging.train(str(tmp_path), epochs=2)
+    events = EventAccumulator(str(tmp_path), {"tensors": 0}).Reload()
+    assert [event.step for event in events.Tensors("step/loss")] == list(range(1, 45))
+    logged = [event.tensor_proto.float_val[0] for event in events.Tensors("epoch/val_macro_f1")]
+    assert logged == pytest.approx(history["val_macro_f1"])
 
 
 def test_the_u_net_outlines_each_kind_of_shape():

@@ -49,6 +49,57 @@ def test_cross_entropy_takes_probabilities_and_the_default_ignored_label():
     compare(ac.losses.CrossEntropy(), F.cross_entropy, LOGITS, np.where(LABELS == 2, -100, LABELS))
 
 
+@pytest.mark.parametrize("weight", [3.0, WEIGHT])
+def test_pos_weight_is_pytorchs(weight):
+    theirs = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(weight))
+    compare(
+        ac.losses.BinaryCrossEntropy(pos_weight=weight), theirs, 40 * LOGITS.round(), 1.0 * (normal(6, 5, seed=1) > 0)
+    )
+
+
+@pytest.mark.parametrize("gamma", [0, 0.5, 2])
+def test_the_focal_losses_follow_their_paper(gamma):
+    def focal(logits, labels):
+        cost = F.cross_entropy(logits, labels, reduction="none")
+        return ((1 - (-cost).exp()) ** gamma * cost).mean()
+
+    def binary(logits, target):
+        cost = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+        return (torch.where(target > 0, 0.25, 0.75) * (1 - (-cost).exp()) ** gamma * cost).mean()
+
+    compare(ac.losses.Focal(gamma=gamma), focal, LOGITS, LABELS)
+    compare(ac.losses.BinaryFocal(gamma=gamma), binary, LOGITS, np.eye(5)[LABELS])
+    session, certain = ac.Session(ac.layers.Identity()), 200 * np.eye(5)[LABELS] - 100
+    for loss, target in ((ac.losses.Focal, LABELS), (ac.losses.BinaryFocal, np.eye(5)[LABELS])):
+        assert np.isfinite(
+            *session.gradients(certain, target, loss=loss(gamma=gamma), wrt=session.input_names)[1].values()
+        ).all()
+
+
+def test_dice_and_the_binary_losses_take_masks_with_ignored_pixels():
+    labels = np.arange(24).reshape(2, 3, 4) % 3
+
+    def dice(predicted, true, counts=1, axes=(2, 3)):
+        return 1 - (2 * (predicted * true * counts).sum(axes) + 1) / (((predicted + true) * counts).sum(axes) + 1)
+
+    def one_hot(labels):
+        return F.one_hot(labels.clip(0), 3).permute(0, 3, 1, 2)
+
+    logits, masked = normal(2, 3, 3, 4), np.where(labels == 2, -100, labels)
+    compare(
+        ac.losses.Dice(smooth=1), lambda y, t: dice(y.softmax(1), one_hot(t), t[:, None] >= 0).mean(), logits, masked
+    )
+    pooled = ac.losses.Dice(smooth=1, batch=True, include_background=False)
+    compare(pooled, lambda y, t: dice(y.softmax(1), one_hot(t), axes=(0, 2, 3))[1:].mean(), logits, labels)
+    compare(ac.losses.Dice(smooth=1), lambda y, t: dice(y.sigmoid(), t).mean(), logits, 1.0 * (logits[::-1] > 0))
+    single = logits[:, :1]
+    compare(
+        ac.losses.Dice(smooth=1), lambda y, t: dice(y.sigmoid(), t[:, None], t[:, None] >= 0).mean(), single, masked
+    )
+    bce = F.binary_cross_entropy_with_logits
+    compare(ac.losses.BinaryCrossEntropy(), lambda y, t: bce(y[:, 0][t >= 0], t[t >= 0].double()), single, masked)
+
+
 def test_huber_and_the_insensitive_l1_match_pytorch():
     target = normal(6, 5, seed=1)
     compare(ac.losses.Huber(delta=2), torch.nn.HuberLoss(delta=2), LOGITS, target)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,18 +25,24 @@ from .checkpoints.stages import Counters
 from .progress import History
 
 Callback = Callable[[History], object]
+StepCallback = Callable[[dict[str, Any]], object]
+Function = TypeVar("Function", bound=Callable[..., object])
 _Setter = Callable[[Any], None]
 
 _MOST_VARIABLES, _MOST_ITEMS = 5000, 100
 _LIBRARIES = sys.stdlib_module_names | {"anyconv", "numpy"}  # whose objects are not looked into
 
 
-def listed_callbacks(callbacks: Iterable[Callback] | Callback | None) -> list[Callback]:
+def listed_callbacks(callbacks: Iterable[Function] | Function | None, name: str, argument: str) -> list[Function]:
     """Checked now, and not after an epoch's work."""
     listed = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
     if not all(map(callable, listed)):
-        raise ModelError(f"fit needs functions of the history as `callbacks`, got {callbacks!r}.")
+        raise ModelError(f"fit needs functions of {argument} as `{name}`, got {callbacks!r}.")
     return listed
+
+
+def says_stop(verdicts: Iterable[object]) -> bool:
+    return any(isinstance(verdict, (bool, np.bool_)) and bool(verdict) for verdict in verdicts)
 
 
 def parse_counter(text: str) -> float | None:
@@ -193,4 +199,4 @@ class Callbacks:
             verdicts = [each(copy, measures) for each in self._watched]
         else:
             verdicts = [callback(copy) for callback in self._callbacks]
-        return any(isinstance(verdict, (bool, np.bool_)) and bool(verdict) for verdict in verdicts)
+        return says_stop(verdicts)

@@ -1,4 +1,4 @@
-"""Evaluation: loss, accuracy and the confusion matrix over a data set."""
+"""Evaluation: loss, accuracy, the confusion matrix and metrics over a data set."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from .batches import Batch, Batches
 from .confusion import ConfusionCounter
 from .data_parallel.ranks import ALONE, Ranks
 from .loss import Loss
+from .metric import Measurement, Metrics
 
 DEFAULT_IGNORE_INDEX = -100
 
@@ -39,7 +40,7 @@ def check_labels(labels: Array, classes: int, ignored: int, who: str) -> None:
             )
 
 
-def _are_class_labels(scores: Array, labels: Array) -> bool:
+def are_class_labels(scores: Array, labels: Array) -> bool:
     is_classifier = scores.ndim > 1 and scores.shape[1] > 1
     return is_classifier and labels.dtype.kind in "iu" and labels.shape == (scores.shape[0], *scores.shape[2:])
 
@@ -62,7 +63,9 @@ class _Tally:
     def accuracy(self) -> float:
         return self.right / max(1, self.counted)
 
-    def add(self, score: Scorer, batch: Batch, loss: Loss | None) -> tuple[Array, Array] | None:
+    def add(
+        self, score: Scorer, batch: Batch, loss: Loss | None, measurement: Measurement
+    ) -> tuple[Array, Array] | None:
         """Returns the true and the predicted class of each label that counts, if the targets are such.
 
         Scores with a NaN predict no class, and count as wrong.
@@ -71,8 +74,10 @@ class _Tally:
         scores, value, weight = score(batch, loss)
         self.total += value * weight * shard.share
         self.weight += weight * shard.share
-        if not (y and _are_class_labels(scores, y[0])):
-            if loss is None:
+        if not shard.is_idle:
+            measurement.add(scores, y)
+        if not (y and are_class_labels(scores, y[0])):
+            if loss is None and not measurement.metrics:
                 raise ShapeError(
                     "There is nothing to evaluate: no loss is given, and the targets are not integer class labels for "
                     f"an output of shape {scores.shape}."
@@ -91,20 +96,22 @@ class _Tally:
         return true, predicted
 
 
-def evaluate(score: Scorer, data: Batches, loss: Loss | None) -> dict[str, Any]:
-    tally, confusion = _Tally(), None
+def evaluate(score: Scorer, data: Batches, loss: Loss | None, metrics: Metrics) -> dict[str, Any]:
+    tally, confusion, measurement = _Tally(), None, Measurement(metrics)
     for batch in data.epoch(ALONE):
-        if (pairs := tally.add(score, batch, loss)) is not None:
+        if (pairs := tally.add(score, batch, loss, measurement)) is not None:
             confusion = confusion or ConfusionCounter(tally.classes)
             confusion.add(*pairs)
     result: dict[str, Any] = {"loss": None if loss is None else tally.loss}
-    return result | ({"accuracy": tally.accuracy, "confusion": confusion.matrix()} if confusion else {})
+    result |= {"accuracy": tally.accuracy, "confusion": confusion.matrix()} if confusion else {}
+    return result | measurement.values(ALONE)
 
 
-def validate(score: Scorer, data: Batches, loss: Loss, ranks: Ranks) -> dict[str, float]:
+def validate(score: Scorer, data: Batches, loss: Loss, metrics: Metrics, ranks: Ranks) -> dict[str, float]:
     """Each batch is sharded as in training, so the result does not depend on the number of ranks."""
-    own = _Tally()
+    own, measurement = _Tally(), Measurement(metrics)
     for batch in data.epoch(ranks):
-        own.add(score, batch, loss)
+        own.add(score, batch, loss, measurement)
     tally = _Tally(*map(sum, zip(*ranks.gather("the validation", astuple(own)), strict=True)))
-    return {"val_loss": tally.loss} | ({"val_accuracy": tally.accuracy} if own.classes else {})
+    measured = {"loss": tally.loss} | ({"accuracy": tally.accuracy} if own.classes else {}) | measurement.values(ranks)
+    return {f"val_{name}": value for name, value in measured.items()}

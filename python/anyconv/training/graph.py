@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,6 +31,7 @@ from ..layers.base.layer import Layer
 from ..ops.autodiff import backpropagate, zeros_like
 from ..ops.operators.casts import converted
 from ..ops.primitives.views import PERMUTE
+from .accumulation import Accumulator
 from .data_parallel.all_reduce import BucketedAllReduce
 from .data_parallel.collectives import Shard
 from .data_parallel.partitioning import Partitioner
@@ -60,6 +61,7 @@ class TrainingGraph:
         self._tape, self._loss, self._divisor = loss.tape.fork(), loss.value, loss.divisor
         self._batched, self._constants = [*loss.model.inputs, *loss.targets], list(loss.constants)
         self._has_gradients = False
+        self._weight: Edge | None = None  # the whole batch's divisor, where that is needed
 
     def read_pixels(self, dtype: DType, normalization: Normalization) -> None:
         """Has the first input arrive as pixels with the channels last. As bytes, they are a quarter of the transfer."""
@@ -98,12 +100,36 @@ class TrainingGraph:
         )
 
     def for_step(self, model: Layer, optimizer: Optimizer) -> TrainingComputation:
-        parameters = model._parameters()
-        scales = optimizer._scales(parameters)
+        grads = self._trained_gradients(model, optimizer)
+        tape, first_update = self._tape, len(self._tape.nodes)
+        with tape.active():
+            table = optimizer._record(grads, model._parameters())
+        tape.nodes = _as_early_as_possible(tape.nodes, first_update)
+        updates, facts = _step_facts(tape, model, optimizer, grads)
+        for state in (
+            facts["state_names"].keys() - updates.keys()
+        ):  # or each would keep alive all that its last step wrote
+            held_value(state).compact()
+        return self._finish([], updates, table, **facts)
+
+    def for_accumulation(self, model: Layer, optimizer: Optimizer, accumulator: Accumulator) -> TrainingComputation:
+        """A step that only adds its gradients to the sums. It does update running statistics."""
+        assert self._shard is not None
+        self._weight = self._divisor
+        grads = self._trained_gradients(model, optimizer)
+        tape, first_update = self._tape, len(self._tape.nodes)
+        with tape.active():
+            accumulator.record_addition(grads, self._shard.samples if self._weight is None else self._weight)
+        tape.nodes = _as_early_as_possible(tape.nodes, first_update)
+        updates, facts = _step_facts(tape, model, optimizer, grads)
+        return self._finish([], updates, **facts)
+
+    def _trained_gradients(self, model: Layer, optimizer: Optimizer) -> dict[Parameter, Edge]:
+        scales = optimizer._scales(model._parameters())
         if any(is_trainable(edge) and edge not in scales for edge in Graph(self._tape.nodes, [self._loss]).leaves()):
             warn(
                 f"The loss has Parameters that {model.layer_type} does not hold, and these are not trained. Make them "
-                "shard of the model, or freeze them."
+                "part of the model, or freeze them."
             )
         candidates = [parameter for parameter, scale in scales.items() if scale and is_trainable(parameter)]
         found = self._differentiate(candidates)
@@ -114,16 +140,7 @@ class TrainingGraph:
             )
         if self._shard is not None and self._shard.is_distributed:
             grads = self._all_reduced(self._shard, grads, {state: name for name, state in model._states().items()})
-        tape, first_update = self._tape, len(self._tape.nodes)
-        with tape.active():
-            table = optimizer._record(grads, {parameter: name for name, parameter in parameters.items()})
-        tape.nodes = _as_early_as_possible(tape.nodes, first_update)
-        lr_scales = [scales[parameter] for parameter in grads]
-        names = {state: name for name, state in model._states().items()}
-        updates = dict(sorted(tape.updates.items(), key=lambda update: update[0] not in names))
-        for state in names.keys() - updates.keys():  # or each would keep alive all that its last step wrote
-            held_value(state).compact()
-        return self._finish([], updates, table, trained=list(grads), lr_scales=lr_scales, state_names=names)
+        return grads
 
     def _all_reduced(
         self, shard: Shard, grads: Mapping[Parameter, Edge], names: Mapping[State, str]
@@ -153,13 +170,16 @@ class TrainingGraph:
             self._batched = [partitioner.add_input(edge) for edge in self._batched]
             partitioner.add(nodes)
             self._loss = partitioner.get(self._loss, None)
+            self._weight = None if self._weight is None else partitioner.get(self._weight, None)
             tape.updates = {state: partitioner.get(edge, None) for state, edge in tape.updates.items()}
             tape.checks = [(partitioner.own(edge), check) for edge, check in tape.checks]
             return [edge if isinstance(edge, Parameter) else partitioner.own(edge, by_sample=True) for edge in kept]
 
     def _graph(self, kept: Sequence[Edge]) -> Graph:
-        tape = self._tape
-        return Graph(tape.nodes, [self._loss, *kept, *tape.updates.values(), *(edge for edge, _ in tape.checks)])
+        tape, weight = self._tape, [] if self._weight is None else [self._weight]
+        return Graph(
+            tape.nodes, [self._loss, *weight, *kept, *tape.updates.values(), *(edge for edge, _ in tape.checks)]
+        )
 
     def _differentiate(self, wrt: Sequence[Edge]) -> dict[Edge, Edge]:
         self._has_gradients = True
@@ -179,6 +199,24 @@ class TrainingGraph:
             tape.nodes, inputs, outputs, updates, self._spaces, checks=tape.checks, has_gradients=self._has_gradients
         )
         return TrainingComputation(computation, tape, **facts)
+
+
+def accumulated_update(model: Layer, optimizer: Optimizer, accumulator: Accumulator) -> TrainingComputation:
+    """The optimizer's step on the accumulated gradients. It has no loss of its own, and gives 0."""
+    with Tape().active() as tape:
+        grads = accumulator.record_gradients()
+        table = optimizer._record(grads, model._parameters())
+    updates, facts = _step_facts(tape, model, optimizer, grads)
+    return TrainingComputation(Computation(tape.nodes, [table], [as_edge(0.0)], updates), tape, **facts)
+
+
+def _step_facts(
+    tape: Tape, model: Layer, optimizer: Optimizer, trained: Collection[Parameter]
+) -> tuple[dict[State, Edge], dict[str, Any]]:
+    """The updates, with the model's first; and the fields of a TrainingComputation."""
+    names, scales = {state: name for name, state in model._states().items()}, optimizer._scales(model._parameters())
+    updates = dict(sorted(tape.updates.items(), key=lambda update: update[0] not in names))
+    return updates, {"trained": list(trained), "lr_scales": [scales[each] for each in trained], "state_names": names}
 
 
 def _as_early_as_possible(nodes: Sequence[Node], first: int) -> list[Node]:

@@ -19,6 +19,7 @@ from ..ops.primitives.views import reshape, take
 from .finiteness import non_finite_error
 
 LearningRate = float | Callable[[int], float]
+WeightDecay = float | Mapping[str, float]
 
 
 class Steps(NamedTuple):
@@ -55,15 +56,16 @@ class Optimizer:
     """
 
     _slot_names: tuple[str, ...] = ()  # all that it may keep for a parameter. Checkpoints store these, PyTorch's names.
+    _has_decoupled_decay = False
+    _latest_lr = math.nan
 
     def __init__(
-        self, lr: LearningRate, weight_decay: float, lr_scale: Mapping[str, float] | None, clip_norm: float | None
+        self, lr: LearningRate, weight_decay: WeightDecay, lr_scale: Mapping[str, float] | None, clip_norm: float | None
     ) -> None:
         self.lr = lr if callable(lr) else self._number(lr, "lr")
-        self.weight_decay = self._number(weight_decay, "weight_decay")
-        if lr_scale and not (isinstance(lr_scale, Mapping) and all(isinstance(glob, str) for glob in lr_scale)):
-            raise ModelError(f"{type(self).__name__} needs {{glob: factor}} as `lr_scale`, got {lr_scale!r}.")
-        self.lr_scale = {glob: self._number(factor, "lr_scale") for glob, factor in (lr_scale or {}).items()}
+        checked = self._by_glob if isinstance(weight_decay, Mapping) else self._number
+        self.weight_decay = checked(weight_decay, "weight_decay")
+        self.lr_scale = self._by_glob(lr_scale or {}, "lr_scale")
         self.clip_norm = None if clip_norm is None else self._number(clip_norm, "clip_norm")
         self._steps = Steps(0, {})  # assigned together with the weights, so that Ctrl-C cannot separate them
         self._slots: dict[Parameter, dict[str, State]] = {}
@@ -88,15 +90,15 @@ class Optimizer:
         return other
 
     def _coefficients(self, lr: float, step: int) -> Sequence[float]:
-        """One parameter's coefficients, from its learning rate and its step count, which starts at 1."""
+        """One parameter's coefficients, from its learning rate and its step count, which starts at 1.
+
+        With decoupled weight decay, the first is that rate.
+        """
         return [lr]
 
-    def _updated(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
-        """The parameter's new value. It keeps state through `_slot` and `_keep`."""
+    def _change(self, parameter: Parameter, grad: Edge, coefficients: Sequence[Edge]) -> Edge:
+        """What the step takes off the parameter. It keeps state through `_slot` and `_keep`."""
         raise NotImplementedError
-
-    def _decayed(self, parameter: Parameter, grad: Edge) -> Edge:
-        return grad + parameter * self.weight_decay if self.weight_decay else grad
 
     def _slot(self, parameter: Parameter, name: str) -> State:
         slots = self._slots.setdefault(parameter, {})
@@ -114,6 +116,11 @@ class Optimizer:
     def _number(self, value: object, name: str, most: float = math.inf) -> float:
         return real(value, name, 0, most, type(self).__name__)
 
+    def _by_glob(self, numbers: object, name: str) -> dict[str, float]:
+        if not (isinstance(numbers, Mapping) and all(isinstance(glob, str) for glob in numbers)):
+            raise ModelError(f"{type(self).__name__} needs {{glob: factor}} as `{name}`, got {numbers!r}.")
+        return {glob: self._number(number, name) for glob, number in numbers.items()}
+
     def _betas(self, betas: tuple[float, float]) -> tuple[float, float]:
         if np.shape(betas) != (2,) or not all(self._number(beta, "betas") < 1 for beta in betas):
             raise ModelError(f"{type(self).__name__} needs two numbers from 0 to below 1 as `betas`, got {betas!r}.")
@@ -121,8 +128,8 @@ class Optimizer:
 
     def _settings(self) -> Hashable:
         """All that a plan has built in, so that changing an attribute takes effect."""
-        public = [value for name, value in vars(self).items() if name[0] != "_" and name not in ("lr", "lr_scale")]
-        return (*public, *self.lr_scale.items())
+        public = [value for name, value in vars(self).items() if name[0] != "_" and name != "lr"]
+        return tuple([tuple(value.items()) if isinstance(value, dict) else value for value in public])
 
     def __repr__(self) -> str:
         shown = {name: value for name, value in vars(self).items() if name[0] != "_"}
@@ -131,17 +138,14 @@ class Optimizer:
 
     def _scales(self, parameters: Mapping[str, Parameter]) -> dict[Parameter, float]:
         """The factor on each parameter's learning rate; the last glob that matches wins."""
-        scales = dict.fromkeys(parameters.values(), 1.0)
-        for glob, factor in self.lr_scale.items():
-            matched = [parameter for name, parameter in parameters.items() if fnmatchcase(name, glob)]
-            if not matched:
-                raise ModelError(f'No parameter matches "{glob}" of lr_scale. The model has {some(parameters)}.')
-            scales.update(dict.fromkeys(matched, factor))
-        return scales
+        return _matched(parameters, self.lr_scale, 1.0, "lr_scale")
 
-    def _record(self, grads: Mapping[Parameter, Edge], names: Mapping[Parameter, str]) -> Edge:
+    def _record(self, grads: Mapping[Parameter, Edge], parameters: Mapping[str, Parameter]) -> Edge:
         """Puts the updates on the tape, and returns the input that takes `_rows`."""
         tape, label = current_tape(), type(self).__name__.lower()
+        names = {parameter: name for name, parameter in parameters.items()}
+        globs = self.weight_decay if isinstance(self.weight_decay, Mapping) else {"*": self.weight_decay}
+        decays = _matched(parameters, globs, 0.0, "weight_decay")
         width = len(self._coefficients(1.0, 1))
         table = Edge((len(grads), width))
         if self.clip_norm is not None:
@@ -152,15 +156,32 @@ class Optimizer:
         for row, (parameter, grad) in enumerate(grads.items()):
             with tape.within(Origin(names[parameter], type(self).__name__), label):
                 cells = [reshape(take(table, (range(row, row + 1), range(i, i + 1))), ()) for i in range(width)]
-                tape.updates[parameter] = self._updated(parameter, grad, cells)
+                start: Edge = parameter
+                if (decay := decays[parameter]) and self._has_decoupled_decay:
+                    start = parameter - parameter * decay * cells[0]
+                elif decay:
+                    grad = grad + parameter * decay
+                tape.updates[parameter] = start - self._change(parameter, grad, cells)
         return table
 
     def _rows(self, scales: Sequence[float], counts: Sequence[int]) -> Array:
         """The next step's coefficients, with a row for each parameter. Most rows are alike, and are computed once."""
-        lr = self._number(self.lr(self._steps.total) if callable(self.lr) else self.lr, "lr")
+        lr = self._latest_lr = self._number(self.lr(self._steps.total) if callable(self.lr) else self.lr, "lr")
         keys = list(zip(scales, counts, strict=True))
         rows = {(scale, count): self._coefficients(scale * lr, count) for scale, count in set(keys)}
         return np.fromiter(chain.from_iterable(map(rows.__getitem__, keys)), FLOAT).reshape(len(keys), -1)
+
+
+def _matched(
+    parameters: Mapping[str, Parameter], globs: Mapping[str, float], default: float, option: str
+) -> dict[Parameter, float]:
+    numbers = dict.fromkeys(parameters.values(), default)
+    for glob, number in globs.items():
+        matched = [parameter for name, parameter in parameters.items() if fnmatchcase(name, glob)]
+        if not matched:
+            raise ModelError(f'No parameter matches "{glob}" of {option}. The model has {some(parameters)}.')
+        numbers.update(dict.fromkeys(matched, number))
+    return numbers
 
 
 def require_optimizer(optimizer: object) -> Optimizer:

@@ -26,6 +26,7 @@ class Progress:
     seed: int
     history: History = field(default_factory=lambda: {"loss": []})
     best: Best | None = None
+    average: Weights = field(default_factory=dict)  # with `ema`: that of the States that training has changed
     stages: list[Stage] = field(default_factory=list)  # kept only with a checkpoint
     patience_from: int = 0  # the epochs before the stage in which patience started anew
     awaits_callbacks: bool = False  # they have yet to see the last epoch and let the run go on
@@ -34,6 +35,10 @@ class Progress:
     @property
     def epochs(self) -> int:
         return len(self.history["loss"])
+
+    def final(self, latest: Weights) -> Weights:
+        """What the model is left with, if the run ends here."""
+        return self.best.weights if self.best else latest | self.average
 
     def add_epoch(self, measured: Mapping[str, float]) -> None:
         """A series that only some of a resumed run's epochs measured has NaN for the others."""

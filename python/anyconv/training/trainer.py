@@ -25,22 +25,28 @@ from ..randomness import checked_seed, fresh_seed
 from ..runner import PlanCache, Runner
 from ..runtime import Plan
 from ..system.files import PathLike
+from ..system.lru_cache import LRUCache
+from .accumulation import Accumulator
 from .batches import Batch, Batching, batches, several, validation_batches
-from .callbacks import Callback, Callbacks, listed_callbacks
+from .callbacks import Callback, Callbacks, StepCallback, listed_callbacks
 from .checkpoints.checkpoint import checked_path
 from .classes import ClassMatcher
 from .data_parallel.collectives import Shard
 from .data_parallel.ranks import Ranks
 from .early_stopping import early_stopping
+from .ema import Decay, MovingAverage
 from .evaluation import Scored, evaluate
 from .finiteness import non_finite_error
-from .fit import Fit
-from .graph import TrainingComputation, TrainingGraph
+from .fit import Fit, Stepping
+from .graph import TrainingComputation, TrainingGraph, accumulated_update
 from .loss import Loss, Losses, TracedLoss
+from .metric import named_metrics
 from .optimizer import Optimizer, require_optimizer
 from .plan import TrainingPlan
 from .progress import History
 from .provenance import Recorder
+
+_UPDATES_KEPT = 4  # plans, for batches that train different parameters
 
 
 class _Task(NamedTuple):
@@ -49,7 +55,7 @@ class _Task(NamedTuple):
     key: Hashable  # equal for tasks that can share a plan
     finish: Callable[[TrainingGraph], TrainingComputation]
     training: bool = True
-    optimizer: Optimizer | None = None
+    owner: Optimizer | Accumulator | None = None  # of the state that its plans refer to
 
 
 _EVALUATION = _Task("evaluation", TrainingGraph.for_evaluation, training=False)
@@ -77,13 +83,13 @@ class _Caches:
 
     def __init__(self, model: Layer) -> None:
         self.losses, self._others = Losses(model), _Plans()
-        self._steps: WeakKeyDictionary[Optimizer, _Plans] = WeakKeyDictionary()
+        self._steps: WeakKeyDictionary[Optimizer | Accumulator, _Plans] = WeakKeyDictionary()
 
-    def plans(self, optimizer: Optimizer | None) -> _Plans:
-        """A step's plans refer to the optimizer's state, so they are freed with it."""
-        if optimizer is None:
+    def plans(self, owner: Optimizer | Accumulator | None) -> _Plans:
+        """A step's plans refer to their owner's state, so they are freed with it."""
+        if owner is None:
             return self._others
-        return self._steps.get(optimizer) or self._steps.setdefault(optimizer, _Plans())
+        return self._steps.get(owner) or self._steps.setdefault(owner, _Plans())
 
 
 class Trainer:
@@ -119,12 +125,7 @@ class Trainer:
         `fit` passes a `shard`, and then a step whose loss is not finite is not applied either.
         """
         plan, arrays = self.step_plan(x, y, loss, optimizer, shard, normalization)
-        steps_before = optimizer._steps.total
-        try:
-            with exclusive((optimizer, *plan.written)):
-                return self._update(plan, arrays, optimizer, random, needs_finite_loss=shard is not None)
-        finally:
-            (recorder or self._recorder).after_step(optimizer, steps_before)
+        return self._apply(plan, arrays, optimizer, recorder or self._recorder, random, shard is not None)
 
     def step_plan(
         self,
@@ -136,6 +137,22 @@ class Trainer:
         normalization: Normalization | None = None,
     ) -> tuple[TrainingPlan, list[Array]]:
         return self._plan(x, y, loss, self._step_task(require_optimizer(optimizer)), shard, normalization)
+
+    def _apply(
+        self,
+        plan: TrainingPlan,
+        arrays: Sequence[Array],
+        optimizer: Optimizer,
+        recorder: Recorder,
+        random: np.random.Generator | None = None,
+        needs_finite_loss: bool = False,
+    ) -> float:
+        steps_before = optimizer._steps.total
+        try:
+            with exclusive((optimizer, *plan.written)):
+                return self._update(plan, arrays, optimizer, random, needs_finite_loss)
+        finally:
+            recorder.after_step(optimizer, steps_before)
 
     def _update(
         self,
@@ -161,11 +178,52 @@ class Trainer:
         assign(values, (optimizer, "_steps", optimizer._steps.after(plan.trained, counts, provisional)))
         return value
 
-    def evaluate(self, x: Any, y: Any, loss: Loss | None, batch_size: int, num_workers: int | None) -> dict[str, Any]:
+    def _stepping(self, loss: Loss, optimizer: Optimizer, recorder: Recorder, batches: int) -> Stepping:
+        """For `fit`, with that many batches in a step."""
+
+        def step(batch: Batch, random: np.random.Generator) -> float:
+            return self.step(batch.x, batch.y, loss, optimizer, batch.shard, random, recorder, batch.normalization)
+
+        if batches == 1:
+            return Stepping(1, step, lambda: None)
+        accumulator = Accumulator(is_sum=getattr(loss, "reduction", None) == "sum")
+        updates: LRUCache[Hashable, TrainingPlan] = LRUCache(_UPDATES_KEPT)
+
+        def new_plan() -> TrainingPlan:
+            with Tape().active():
+                return TrainingPlan(accumulated_update(self._model, optimizer, accumulator), self.runner.placement)
+
+        def update() -> None:
+            self._apply(updates.get((optimizer._settings(), *accumulator.pending), new_plan), [], optimizer, recorder)
+            accumulator.pending.clear()
+
+        return Stepping(batches, partial(self._accumulate, loss, optimizer, accumulator), update)
+
+    def _accumulate(
+        self, loss: Loss, optimizer: Optimizer, accumulator: Accumulator, batch: Batch, random: np.random.Generator
+    ) -> float:
+        finish = partial(
+            TrainingGraph.for_accumulation, model=self._model, optimizer=optimizer, accumulator=accumulator
+        )
+        task = _Task(tuple(optimizer.lr_scale.items()), finish, True, accumulator)
+        plan, arrays = self._plan(batch.x, batch.y, loss, task, batch.shard, batch.normalization)
+        with exclusive((optimizer, *plan.written)):
+            optimizer._confirm()
+            value, _, values = plan.run(self.runner.executor, plan.inputs(arrays, None, random))
+            if math.isfinite(value):
+                if name := plan.finiteness.fault(values):
+                    raise non_finite_error(name, optimizer._steps.total + 1)
+                assign(values | advanced(plan.tape.counters))
+                accumulator.pending |= dict.fromkeys(plan.trained)
+        return value
+
+    def evaluate(
+        self, x: Any, y: Any, loss: Loss | None, metrics: Any, batch_size: int, num_workers: int | None
+    ) -> dict[str, Any]:
         batching = self._batching(batch_size, num_workers, "evaluate")
         x = ClassMatcher(self.runner, batching.size).evaluation(x)
         with closing(batches(x, y, batching, "the evaluation data")) as data:
-            return evaluate(self._score, data, loss)
+            return evaluate(self._score, data, loss, named_metrics(metrics, "evaluate"))
 
     def _batching(self, batch_size: int, num_workers: int | None, who: str) -> Batching:
         workers = None if num_workers is None else integer(num_workers, "num_workers", 0, who)
@@ -192,9 +250,14 @@ class Trainer:
         batch_size: int,
         shuffle: bool,
         validation: Any,
+        accumulate: int,
+        ema: Decay | None,
+        metrics: Any,
         callbacks: Sequence[Callback],
+        step_callbacks: Sequence[StepCallback],
         patience: int | None,
         monitor: str,
+        mode: str | None,
         checkpoint: PathLike | None,
         seed: int | None,
         progress: bool | None,
@@ -206,11 +269,10 @@ class Trainer:
         matcher = ClassMatcher(self.runner, batching.size)
         model, x = self._model, matcher.training(x)
         data, recorder = batches(x, y, batching, "the training data"), Recorder(model, x)
+        measures = named_metrics(metrics, "fit")
         fit = Fit(
             model=model,
-            step=lambda batch, random: self.step(
-                batch.x, batch.y, loss, optimizer, batch.shard, random, recorder, batch.normalization
-            ),
+            stepping=self._stepping(loss, optimizer, recorder, integer(accumulate, "accumulate", who="fit")),
             score=self._score,
             data=data,
             loss=loss,
@@ -218,8 +280,13 @@ class Trainer:
             epochs=integer(epochs, "epochs", 0, "fit"),
             shuffle=shuffle,
             validation=validation_batches(matcher.validation(validation, x), batching),
-            callbacks=Callbacks(listed_callbacks(callbacks), model, is_watched=checkpoint is not None),
-            stopping=early_stopping(patience, monitor, has_validation=validation is not None),
+            callbacks=Callbacks(
+                listed_callbacks(callbacks, "callbacks", "the history"), model, is_watched=checkpoint is not None
+            ),
+            step_callbacks=listed_callbacks(step_callbacks, "step_callbacks", "a dict"),
+            metrics=measures,
+            ema=None if ema is None else MovingAverage(model, ema, self.runner.placement),
+            stopping=early_stopping(patience, monitor, mode, measures, has_validation=validation is not None),
             checkpoint=checked_path(checkpoint),
             show_bar=progress,
             ranks=ranks,
@@ -279,7 +346,7 @@ class Trainer:
         """The plan, and the arrays for its `inputs`."""
         structure, watch = self._model._traces.current(self._model)
         caches = self._caches_for(structure)
-        plans, inputs = caches.plans(task.optimizer), several(x)
+        plans, inputs = caches.plans(task.owner), several(x)
         # As in inference, a call like the last one needs only the guards: here the model's and the loss's.
         given, call = (*inputs, *several(y)), None
         kinds = [(array.shape, array.dtype) for array in given if type(array) is np.ndarray]

@@ -143,7 +143,7 @@ def test_saving_resuming_and_the_best_weights_take_no_more_memory_than_they_must
         stored.restore(stored.weights, {}, ac.optim.Adam())
 
     model, optimizer, loss, x = wide(), ac.optim.Adam(), ac.losses.MSE(), np.ones((1, 256), np.float32)
-    session, stopping, progress = place.session(model), EarlyStopping(1, "loss"), Progress(0)
+    session, stopping, progress = place.session(model), EarlyStopping(1, "loss", "min"), Progress(0)
     tracemalloc.start()
     try:
         step()

@@ -56,6 +56,14 @@ def weighted(comm, folder):
     return fit(comm, data=(X, labels), loss=loss, optimizer=optimizer, shuffle=False, validation=(X, labels))
 
 
+def accumulated(comm, folder):
+    """With the other options of a recipe. The last batch of the validation data leaves ranks idle."""
+    loss, metrics = ac.losses.CrossEntropy(weight=[1, 2, 5]), {"mine": lambda scores, y: scores[y == 1].std()}
+    options = {"validation": (X[:8], Y[:8]), "metrics": metrics | {"iou": ac.metrics.IoU()}, "ema": 0.5}
+    stop = [lambda step: step["step"] == 4] * (comm is None or comm.rank == 1)
+    return fit(comm, loss=loss, accumulate=3, step_callbacks=stop, **options)
+
+
 def augmented(comm, folder):
     """An image gets the same crop and flip on any rank."""
     pixels = (40 * abs(X)).astype(np.uint8).transpose(0, 2, 3, 1)

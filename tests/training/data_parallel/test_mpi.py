@@ -46,7 +46,7 @@ class Job:
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_give_one_ranks_results_and_an_error_on_one_reaches_all(ranks, tmp_path):
     """One job for all of it, since each start takes seconds."""
-    cases = ("cpu", "weighted", "augmented", "stream", "statistics", "mixings", "rerun")
+    cases = ("cpu", "weighted", "accumulated", "augmented", "stream", "statistics", "mixings", "rerun")
     job = Job(ranks, tmp_path, "failures", *cases, "share")
     for case in cases:
         job.assert_gives(case, CASES[case](None, tmp_path))

@@ -54,7 +54,7 @@ class Stored:
     @property
     def final(self) -> Weights:
         """What the last stage left the model with, or would if it ended here."""
-        return self.progress.best.weights if self.progress.best else self.weights
+        return self.progress.final(self.weights)
 
     def restore(self, weights: Weights, record: Record, optimizer: Optimizer | None) -> None:
         """Assigns `weights` with their record and the optimizer's state at once, or after an error nothing."""
@@ -159,6 +159,7 @@ def contents(model: Layer, optimizer: Optimizer, progress: Progress) -> tuple[Te
     for name, parameter in parameters.items():
         states |= {f"optimizer/{slot}/{name}": state for slot, state in optimizer._slots.get(parameter, {}).items()}
     values = dict(zip(states, snapshot(states.values()), strict=True))
+    values |= {f"ema/{name}": value for name, value in tensors_of(progress.average, model).items()}
     aliases = {}
     if progress.best is not None:
         for name, state in named.items():
@@ -199,6 +200,9 @@ def _stored(values: Mapping[str, Value], facts: Mapping[str, Any], model: Layer,
     progress, weights = progress_of(facts), weights_under("model/")
     if facts["best_epoch"] is not None:
         progress.best = Best(facts["best_epoch"], weights_under("best/"))
+    averaged = {name: states for name, states in found.states.items() if f"ema/{name}" in values}
+    progress.average = _values("ema/", values, averaged)
+    used.update(f"ema/{name}" for name in averaged)
 
     # A parameter that has not been trained has no slots, and the optimizer's settings decide on some of the others.
     slots: dict[str, dict[Parameter, Value]] = {}

@@ -149,7 +149,7 @@ class Resumable:
         checkpoint.save(self._path, self._model, self._optimizer, progress)
         self._stage_weights.remove_all_but(finished)
         self._checksum = checkpoint.checksum_in(self._path)
-        self._written = _versions(progress.best.weights if progress.best else self._weights())
+        self._written = _versions(progress.final(self._weights()))
 
     def end(self, progress: Progress) -> None:
         if progress.is_over:
@@ -245,7 +245,8 @@ class Resumable:
         progress, last, call, request = stored.progress, stages[-1], self._call, self._request
         steps, final = self._optimizer._steps.total, stored.final  # before `progress.best` changes
         is_ahead = self._is_interrupted and last.optimizer == call.optimizer and steps not in (0, stored.steps.total)
-        would_rewind = follows and not is_ahead and bool(progress.best or progress.awaits_callbacks)
+        is_replaced = bool(progress.best or progress.average)  # the stage did not end with its latest weights
+        would_rewind = follows and not is_ahead and (is_replaced or progress.awaits_callbacks)
         is_edited = would_rewind and not _are_current(self._final_weights(stored, last))
         is_new = is_edited or (follows and bool(last.conflict(call) or not last.has_settings_of(call)))
         is_askable = request.has_callbacks and (not request.has_validation or "val_loss" in progress.history)
@@ -258,15 +259,15 @@ class Resumable:
         if not trains:
             self._require_validated(progress.history)
 
-        is_in_hand = follows and not is_ahead and (is_new or not (progress.best or progress.awaits_callbacks))
+        is_in_hand = follows and not is_ahead and (is_new or not (is_replaced or progress.awaits_callbacks))
         has_own_optimizer = is_in_hand and not last.has_task_of(call)
         weights, record = ({}, {}) if is_in_hand else (stored.weights, progress.stages[-1].record)
         stored.restore(weights, record, None if has_own_optimizer else self._optimizer)
         if is_new:
-            best = progress.best or Best(progress.epochs, stored.weights)
+            best = progress.best or Best(progress.epochs, final)
             is_comparable = (last.data, last.validation) == (call.data, call.validation) and best.epoch > 0
             progress.best = best if is_comparable and (is_ahead or _are_current(best.weights)) else None
-            progress.patience_from = progress.epochs
+            progress.patience_from, progress.average = progress.epochs, {}
         else:
             call = replace(call, data=call.data or last.data, validation=call.validation or last.validation)
             resumed = progress.stages[-1] if progress.awaits_callbacks else last
