@@ -11,7 +11,7 @@ FORMATTED = $(shell find cl_kernels csrc tests/native benchmarks/prototypes -nam
 .PHONY: differential sanitize fuzz long-runs
 .PHONY: demo test test-native test-asan test-tsan test-neon test-nehalem lint format wheel clean
 .PHONY: bench bench-overheads bench-planning bench-train bench-scaling bench-layers bench-zoo bench-gpu bench-regression
-.PHONY: bench-serving bench-input bench-accuracy bench-torch torch-zoo zoo-parameters rapidocr figures
+.PHONY: bench-serving bench-input bench-accuracy bench-torch torch-zoo libraries zoo-parameters rapidocr figures
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-demo
@@ -118,6 +118,11 @@ zoo-parameters: $(VENV)/.extra-bench build/zoo-venv/.ready
 torch-zoo: build/zoo-venv/.ready
 	build/zoo-venv/bin/python -m pip install --quiet .
 	PYTHONPATH=tests build/zoo-venv/bin/python tests/torch/zoo.py $(ARGS)
+
+# Whether transforms, losses and pretrained models agree with torchvision, Albumentations, MONAI and timm themselves.
+libraries: build/zoo-venv/.ready
+	build/zoo-venv/bin/python -m pip install --quiet ".[cli]" albumentations monai pytest
+	build/zoo-venv/bin/python -m pytest tests/libraries.py
 
 build/zoo-venv/.ready:
 	$(PYTHON) -m venv $(@D)

@@ -9,7 +9,7 @@ import numpy as np
 
 import anyconv as ac
 
-# With the shape of one input. Each is a function of ac.models, or else of torch_networks.
+# With the shape of one input. Each is a function of ac.models, or of torch_networks.
 NETWORKS = {
     "vgg16": (3, 224, 224),
     "resnet18": (3, 224, 224),
@@ -20,11 +20,12 @@ NETWORKS = {
     "efficientnet_b0": (3, 224, 224),
     "convnext_tiny": (3, 224, 224),
 }
+_FROM_TORCH = ("squeezenet1_1", "densenet121", "efficientnet_b0", "convnext_tiny")  # as its exporter writes them
 
 
 def export(name: str, batch: int, path: Path) -> None:
     """Weights are random, at the scale that carries a signal through ReLUs, so that outputs depend on every layer."""
-    if not hasattr(ac.models, name):
+    if name in _FROM_TORCH:
         import torch_networks
 
         return torch_networks.export(name, (batch, *NETWORKS[name]), path)

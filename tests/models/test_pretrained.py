@@ -15,17 +15,33 @@ CATS = range(281, 286)  # ImageNet's tabby to Egyptian cat
 
 def pretrained(name, **options):
     try:
-        huggingface_hub.hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")
-    except OSError as error:
+        return getattr(ac.models, name)(pretrained=True, **options)
+    except ac.ModelError as error:
+        if "Hugging Face hub" not in str(error):
+            raise
         pytest.skip(f"the Hugging Face hub is out of reach: {error}")
-    return getattr(ac.models, name)(pretrained=True, **options)
+
+
+def cat(side):
+    photo = skimage.transform.resize(skimage.data.chelsea()[:, 75:375], (side, side))
+    return ((photo - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(2, 0, 1)[None].astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("mobilenet_v3_small", [4.8411, 4.8902, 1.6667, -0.0112, 4.6773]),
+        ("efficientnet_b0", [5.7048, 5.8299, 1.0863, 0.1986, 8.2227]),
+        ("convnext_atto", [9.3816, 8.8577, 3.5603, 1.4549, 9.2683]),
+    ],
+)
+def test_a_model_of_timms_gives_the_logits_that_timm_1_0_32_does(name, expected):
+    np.testing.assert_allclose(ac.Session(pretrained(name)).run(cat(96))[0, CATS], expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_pretrained_resnet_sees_a_cat_as_onnx_runtime_and_pytorch_do(name, tmp_path):
-    photo = skimage.transform.resize(skimage.data.chelsea()[:, 75:375], (224, 224))
-    x = ((photo - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(2, 0, 1)[None].astype(np.float32)
-    model = pretrained(name)
+    x, model = cat(224), pretrained(name)
     logits = ac.Session(model).run(x)
     assert logits.argmax() in CATS
     path = saved(model, tmp_path, input_shapes=[x.shape])
@@ -51,7 +67,7 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
 def test_a_cached_file_is_taken_without_asking_the_network(monkeypatch, tmp_path):
     ac.save(ac.models.resnet18(), tmp_path / "cached.safetensors")
 
-    def cache(*_, local_files_only=False):
+    def cache(*_, revision, local_files_only=False):
         return tmp_path / "cached.safetensors" if local_files_only else pytest.fail("it asked the network")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", cache)
@@ -59,7 +75,7 @@ def test_a_cached_file_is_taken_without_asking_the_network(monkeypatch, tmp_path
 
 
 def test_a_missing_network_names_the_download(monkeypatch):
-    def unreachable(*_, local_files_only=False):
+    def unreachable(*_, revision, local_files_only=False):
         raise FileNotFoundError if local_files_only else ConnectionError("no route")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)

@@ -1,4 +1,4 @@
-"""Pretrained weights from the Hugging Face hub."""
+"""Pretrained weights from the Hugging Face hub, at pinned revisions."""
 
 from __future__ import annotations
 
@@ -9,6 +9,17 @@ from ..errors import ModelError, UnsupportedError
 from ..layers.base.layer import Layer
 from ..layers.base.weight_files import read_safetensors
 from ..system.files import read_file
+
+REVISIONS = {
+    "microsoft/resnet-50": "34c2154c194f829b11125337b98c8f5f9965ff19",
+    "timm/convnext_atto.d2_in1k": "435c0a8d02d5b872e90c8cde36887465982cb399",
+    "timm/convnext_tiny.fb_in1k": "b43a6303c9fcf176d2d707478a128c2c91e93528",
+    "timm/efficientnet_b0.ra_in1k": "1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a",
+    "timm/mobilenetv3_large_100.ra_in1k": "96f46a1c52932f27492dff66c72378eb99b443a7",
+    "timm/mobilenetv3_small_100.lamb_in1k": "76b303ec28c466e9df37f4745dfb7aef20ab87ae",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+}
 
 
 def load_pretrained(model: Layer, repository: str, *, head: str) -> None:
@@ -32,10 +43,11 @@ def download(repository: str, filename: str) -> str:
         import huggingface_hub
     except ImportError:
         raise UnsupportedError('Pretrained weights need the `hub` extra: pip install "anyconv[hub]".') from None
+    revision = REVISIONS[repository]
     with suppress(FileNotFoundError):
-        return huggingface_hub.hf_hub_download(repository, filename, local_files_only=True)
+        return huggingface_hub.hf_hub_download(repository, filename, revision=revision, local_files_only=True)
     try:
-        return huggingface_hub.hf_hub_download(repository, filename)
+        return huggingface_hub.hf_hub_download(repository, filename, revision=revision)
     except Exception as error:  # the hub's versions and transports raise types that share no narrower base
         raise ModelError(
             f'Cannot download "{filename}" of {repository} from the Hugging Face hub, and it is not in the cache. '
