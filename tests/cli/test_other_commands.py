@@ -12,6 +12,7 @@ import pytest
 
 import anyconv as ac
 from anyconv.cli.parsing import parser
+from onnx_oracle import build, node
 from placements import opencl_device
 
 
@@ -35,6 +36,14 @@ def test_each_listed_device_is_one_that_a_session_takes(anyconv):
     found = anyconv("devices", "--json").json
     names = [each["device"] for each in (found["cpu"], *found["opencl"])]
     assert [ac.Session(ac.layers.ReLU(), name).devices[0] for name in names] == ac.devices()
+
+
+@pytest.mark.parametrize("command", ["inspect", "bench"])
+def test_a_failure_at_an_assumed_size_says_so(anyconv, command, tmp_path):
+    recognizer = build([node("Reshape", "x columns")], {"x": ("n", 3, "h", "w")}, stored={"columns": [0, 3 * 48, -1]})
+    (path := tmp_path / "recognizer.onnx").write_bytes(recognizer.SerializeToString())
+    assert 'assumed 1x3x224x224 for "x". Give other sizes with --shape' in anyconv(command, path).err
+    assert "assumed" not in anyconv(command, path, "--shape", "1x3x5x5").err
 
 
 def test_inspect_counts_parameters_and_operations_at_the_given_shape(anyconv, colour_model):

@@ -134,7 +134,7 @@ def cases(folder):
             loaded("ConvTranspose", "x w", attrs={"strides": [wide] * 2}, w=one),
         ],
         "a table": [
-            loaded("Resize", "x - - s", attrs={"mode": "cubic"}, s=[1, 1, 1, wide]),
+            loaded("Resize", "x - - s", (2 * wide,), {"mode": "cubic", "antialias": 1}, s=[1]),
             loaded("Pad", "x pads", (4,), {"mode": "reflect"}, pads=[0, 2**40]),
         ],
         "a constant's bytes": [

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import anyconv as ac
 from torch_oracle import check, normal
 
 
@@ -31,3 +32,10 @@ def test_adaptive_average_pooling_matches_pytorch(size):
 
 def test_one_dimensional_max_pooling_matches_pytorch():
     check(lambda nn: nn.MaxPool1d(3, 2, 1), normal(2, 5, 11))
+
+
+def test_indices_are_exact_in_an_image_of_more_pixels_than_float32_counts():
+    x = np.zeros((1, 1, 4100, 4200), np.float32)
+    x[0, 0, 4001, 4001] = 1
+    indices = ac.Session(ac.layers.MaxPool2d(2, 2000, return_indices=True)).run(x)[1]
+    assert indices[0, 0, 2].tolist() == [4000 * 4200, 4000 * 4200 + 2000, 4001 * 4200 + 4001]

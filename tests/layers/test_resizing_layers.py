@@ -147,7 +147,7 @@ def test_an_id_out_of_range_is_refused_in_every_run(wrong):
         ({"size": 3, "align_corners": True}, "cannot set align_corners"),
         ({"size": 3, "mode": "linear"}, "batch, channels, length"),
         ({"scale_factor": 0.1}, "cannot scale"),
-        ({"size": 2**25}, "at most"),
+        ({"size": 2**28}, "at most"),
     ],
 )
 def test_a_resize_that_makes_no_sense_is_refused(options, message):

@@ -56,9 +56,9 @@ def _run(options: Namespace) -> Report:
     if options.draw:
         require_output(options.draw, ".svg")
     model = open_model(options.model, trained=False)
-    shapes, session = model.shapes(options.shape), shared.session_for(model.layer, options)
-    runner = shared.runner_for(model.layer, options)
-    plan, layers = runner.plan(model.blanks(shapes))[0], model.layer.summary(*shapes)
+    session, runner = shared.session_for(model.layer, options), shared.runner_for(model.layer, options)
+    with model.at_shapes(options.shape) as shapes:
+        plan, layers = runner.plan(model.blanks(shapes))[0], model.layer.summary(*shapes)
     steps, trace = plan.rows, runner.trace(model.layer._signature.specs_for(shapes))
     inputs = _described(model.inputs, trace.inputs)
     outputs = _described(model.layer._output_ports() or [Port(name) for name in session.output_names], trace.outputs)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,7 +39,20 @@ class Model(NamedTuple):
             save(self.layer, path, input_shapes=[[size or 1 for size in port.shape or ()] for port in self.inputs])
             return load(path)
 
-    def shapes(self, given: Sequence[Shape] | None) -> Sequence[Shape]:
+    @contextmanager
+    def at_shapes(self, given: Sequence[Shape] | None) -> Iterator[Sequence[Shape]]:
+        """Yields those given, or else the usual ones. If the model fails at those, the error says what was assumed."""
+        shapes = self._shapes(given)
+        try:
+            yield shapes
+        except ShapeError as error:
+            pairs = zip(self.inputs, shapes, strict=True)
+            assumed = [f'{"x".join(map(str, shape))} for "{port.name}"' for port, shape in pairs if port.shape != shape]
+            if given or not assumed:
+                raise
+            raise ShapeError(f"{error} This assumed {', '.join(assumed)}. Give other sizes with --shape.") from None
+
+    def _shapes(self, given: Sequence[Shape] | None) -> Sequence[Shape]:
         if given is not None and len(given) != len(self.inputs):
             names = [port.name for port in self.inputs]
             raise ShapeError(

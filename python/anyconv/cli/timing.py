@@ -50,8 +50,9 @@ def _add_subject(parser: ArgumentParser) -> None:
 
 def _subject(options: Namespace) -> tuple[Session, list[Array], Engine]:
     model = open_model(options.model, trained=False)
-    session, shapes = shared.session_for(model.layer, options), model.shapes(options.shape)
-    session.explain(*model.blanks(shapes))  # refuses a size that cannot fit, before it is filled
+    session = shared.session_for(model.layer, options)
+    with model.at_shapes(options.shape) as shapes:
+        session.explain(*model.blanks(shapes))  # refuses a size that cannot fit, before it is filled
     return session, model.examples(shapes), shared.runner_for(model.layer, options).engine
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import anyconv as ac
 import onnx
 from anyconv import layers, ops
+from anyconv.onnx.exporter import writer
 from onnx_oracle import assert_close, normal, runtime, saved
 
 DYNAMIC = [("batch", 4, "height", "width")]
@@ -275,3 +276,12 @@ def test_equality_is_saved_as_an_element_wise_comparison(tmp_path):
     ac.save(Compare(), tmp_path / "compare.onnx", input_shapes=[("n",)])
     found = onnxruntime.InferenceSession(tmp_path / "compare.onnx").run(None, {"x": np.float32([0, 1, 2])})
     assert found[0].tolist() == [6, 1, 3]
+
+
+def test_weights_beyond_protobufs_limit_go_into_external_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_MOST_INLINE_BYTES", 2**12)
+    model, x = ac.Sequential(layers.Linear(7, 301), layers.Linear(301, 5)), normal(2, 7)
+    path = saved(model, tmp_path, input_shapes=[("batch", 7)])
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["saved.onnx", "saved.onnx.data"]
+    assert path.stat().st_size < 2**11
+    assert_close((runtime(path)(x), ac.Session(path).run(x)), (ac.Session(model).run(x),) * 2)

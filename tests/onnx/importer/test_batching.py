@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anyconv as ac
-from onnx_oracle import assert_close, build, node, normal, one_by_one, runtime
+from onnx_oracle import assert_close, build, node, normal, one_by_one, runtime, saved
 
 STORED = {
     "flat": [1, 24],
@@ -19,6 +19,8 @@ STORED = {
     "zero": [0],
     "one": [1],
     "w": normal(6, 6),
+    "token": normal(1, 1, 6),
+    "tokens": [1, 4, 6],
     "table": normal(3, 1, 1, 1),
 }
 SAFE = {
@@ -26,11 +28,24 @@ SAFE = {
     "fixed-and-open": [node("Reshape", "x open")],
     "strided": [node("Reshape", "x all", "a"), node("Gather", "a strided")],
     "rows": [node("Reshape", "x rows", "a"), node("MatMul", "a w", "b"), node("Reshape", "b flat")],
+    "class-token": [
+        node("Reshape", "x tokens", "a"),
+        node("MatMul", "a w", "b"),
+        node("Concat", "token b", "c", axis=1),
+        node("MatMul", "c w"),
+    ],
     "shuffle": [
         node("Reshape", "x groups", "a"),
         node("Transpose", "a", "b", perm=[1, 0, 2]),
         node("Transpose", "b", "c", perm=[1, 0, 2]),
         node("Reshape", "c image"),
+    ],
+    "tokens-first": [
+        node("Transpose", "x", "a", perm=[1, 0, 2, 3]),
+        node("Reshape", "a rows", "b"),
+        node("MatMul", "b w", "c"),
+        node("Reshape", "c middle", "d"),
+        node("Transpose", "d", perm=[1, 0, 2]),
     ],
     "batch-second": [
         node("Transpose", "x", "a", perm=[1, 0, 2, 3]),
@@ -70,6 +85,24 @@ def test_a_node_that_would_mix_samples_is_named(name):
     assert_close(session.run(x[:1]), runtime(model)(x[:1]))
     with pytest.raises(ac.ShapeError, match=r'"culprit".*batch of 1'):
         session.run(x)
+
+
+def test_saving_frees_the_sizes_that_a_fully_convolutional_file_declares(tmp_path):
+    def file(shape):
+        return build([node("Conv", "x kernel")], {"x": shape}, stored={"kernel": normal(2, 3, 3, 3)})
+
+    model, x = ac.load(file((10, 3, 32, 32))), normal(3, 3, 9, 14)
+    for shape in (("batch", 3, "height", "width"), x.shape):
+        assert_close(ac.Session(saved(model, tmp_path, input_shapes=[shape])).run(x), runtime(file(x.shape))(x))
+    with pytest.raises(ac.ShapeError, match=r"\(10, 3, 32, 32\)"):
+        ac.Session(model).run(x)
+
+
+@pytest.mark.parametrize("batch", [1, "batch"])
+def test_saving_does_not_free_a_batch_that_a_node_has_built_in(batch, tmp_path):
+    model = build([node("Reshape", "x pair", name="culprit")], {"x": (2, 6)}, stored={"pair": [2, -1]})
+    with pytest.raises(ac.ShapeError, match=r'"culprit".*only the batch size that it declares'):
+        ac.save(ac.load(model), tmp_path / "m.onnx", input_shapes=[(batch, 6)])
 
 
 def test_an_empty_batch_gives_an_empty_output():

@@ -1,7 +1,10 @@
+import math
+
 import numpy as np
 import pytest
 
 import anyconv as ac
+from anyconv.ops.operators import resize as resize_module
 from onnx_oracle import assert_close, build, node, normal, one_by_one, runtime, saved
 
 
@@ -23,6 +26,21 @@ def test_every_mode_matches_onnx_runtime_and_is_saved_again(mode, coordinates, t
     assert_close(ac.Session(model).run(x), expected)
     ac.save(ac.load(model), tmp_path / "saved.onnx")  # unchecked: ONNX's shape inference makes 6 of 10 * 0.7
     assert_close(runtime(tmp_path / "saved.onnx")(x), expected)
+
+
+@pytest.mark.parametrize(("mode", "scale"), [("nearest", 2), ("linear", 2.5), ("cubic", 0.3)])
+def test_a_long_axis_is_resized_in_blocks(mode, scale, monkeypatch):
+    monkeypatch.setattr(resize_module, "_BLOCK", 16)
+    x = normal(2, 2, 3, 70)
+    model = resize(x.shape, [1, 1, 2, scale], mode=mode)
+    assert_close(ac.Session(model).run(x), runtime(model)(x))
+    ac.check_gradients(ac.load(model), x)
+
+
+def test_positions_beyond_float32s_integers_are_exact():
+    x = np.resize(np.float32([0, 1, 2]), (1, 1, 2**24 + 2**21))
+    found = ac.Session(resize(x.shape, sizes=[1, 1, 9], coordinate_transformation_mode="align_corners")).run(x)
+    assert found.ravel().tolist() == [math.ceil(i * (x.size - 1) / 8 - 0.5) % 3 for i in range(9)]
 
 
 def test_an_nhwc_image_is_resized_in_one_step():

@@ -39,12 +39,13 @@ def network_of(model: Layer, input_shapes: Any, output_names: Sequence[str] | No
         network, inputs = _with_each_state_once(model._network), model._network.inputs
     else:
         inputs = _inputs(model, input_shapes)
-        network = replace(probes.record(model, inputs), least_opset=_least_opset(model))
+        traced = model._with_free_sizes(inputs) if isinstance(model, OnnxModel) else model
+        network = replace(probes.record(traced, inputs), least_opset=_least_opset(model))
         typed = {port.name for port in model._input_ports() if port.dtype is not None}
         ids = _holding_ids(network)
         inputs = tuple(
-            replace(port, dtype=INT) if port.name not in typed and traced.name in ids else port
-            for port, traced in zip(inputs, network.inputs, strict=True)
+            replace(port, dtype=INT) if port.name not in typed and own.name in ids else port
+            for port, own in zip(inputs, network.inputs, strict=True)
         )
     if isinstance(model, OnnxModel):
         network = replace(network, header=model._network.header)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
 import onnx
 from onnx import helper, numpy_helper
 
-from ...errors import UnsupportedError
 from ...graph import BOOL, INT, Array, Constant, DType, Edge, State, snapshot
 from ...graph.arrays import computed_type
 from ...layers.base.layer import Layer
@@ -25,6 +26,10 @@ from ..network import Call, Names, Network
 from ..opsets import downgrade
 from ..record import RECORD_KEY, with_record
 
+_MOST_INLINE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
+_LEAST_EXTERNAL_BYTES = 1024  # shape inference reads the values of smaller tensors
+_ALIGNMENT = 64  # for a runtime that maps the file
+
 
 def write(
     network: Network, layer: Layer, metadata: Mapping[str, str], guesses: Collection[Edge], path: PathLike, dtype: DType
@@ -33,13 +38,9 @@ def write(
     require_supported(network, in_branches=True)
     network, opset = downgrade(flattened(network))
     network, record = with_record(network, layer._states(), guesses)
-    name = layer.layer_type
     network, arrays = in_integers(network, _arrays(network))
     if dtype == np.float16:
         network, arrays = in_float16(network, arrays)
-    size = sum(array.nbytes for array in arrays.values())
-    if size >= 2**31 - 2**24:  # protobuf's limit, less room for the nodes
-        raise UnsupportedError(f"{name} has {size:,} bytes of weights, and an ONNX file holds 2 GB. Use safetensors.")
 
     opsets = [helper.make_opsetid("", opset)]
     model = onnx.ModelProto(
@@ -50,21 +51,36 @@ def write(
     )
     helper.set_model_props(model, {**metadata, RECORD_KEY: record})
     graph = model.graph
-    graph.name = name
+    graph.name = layer.layer_type
     graph.input.extend(map(_value_info, network.inputs))
     graph.output.extend(map(_value_info, network.outputs))
     graph.node.extend(_nodes(nested(network).calls, opset, Names(), network.names()))
-    for key, array in arrays.items():  # made in place, which spares two copies of the weights
-        tensor = graph.initializer.add(
-            name=key, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype)
-        )
-        tensor.raw_data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
-    if any(port.dtype is None for port in network.outputs):  # tensors of a tail, which only ONNX's own rules describe
-        inferred = onnx.shape_inference.infer_shapes(model).graph.output
-        for output, found in zip(graph.output, inferred, strict=True):
-            output.CopyFrom(found)
-    with atomic_write(path) as temporary:
+    with atomic_write(path) as temporary, ExitStack() as files:  # neither file is replaced until both are written
+        data, beside = None, Path(path).with_name(f"{Path(path).name}.data")
+        if sum(array.nbytes for array in arrays.values()) >= _MOST_INLINE_BYTES:
+            data = files.enter_context(files.enter_context(atomic_write(beside)).open("wb"))
+        for key, array in arrays.items():  # made in place, which spares two copies of the weights
+            _fill(graph.initializer.add(name=key), array, data, beside.name)
+        if any(port.dtype is None for port in network.outputs):  # of a tail, which only ONNX's own rules describe
+            inferred = onnx.shape_inference.infer_shapes(model).graph.output
+            for output, found in zip(graph.output, inferred, strict=True):
+                output.CopyFrom(found)
         temporary.write_bytes(model.SerializeToString())
+
+
+def _fill(tensor: onnx.TensorProto, array: Array, data: BinaryIO | None, location: str) -> None:
+    """With `data`, the values go into that file, as external data."""
+    tensor.dims.extend(array.shape)
+    tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+    values = array.astype(array.dtype.newbyteorder("<"), copy=False)
+    if data is None or values.nbytes < _LEAST_EXTERNAL_BYTES:
+        tensor.raw_data = values.tobytes()
+        return
+    data.write(bytes(-data.tell() % _ALIGNMENT))
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": data.tell(), "length": values.nbytes}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    data.write(np.ascontiguousarray(values).data)
 
 
 def _arrays(network: Network) -> dict[str, Array]:

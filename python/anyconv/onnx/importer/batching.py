@@ -8,7 +8,7 @@ of 1 written into its operands is patched first.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,19 +33,22 @@ _Patch = Callable[[Call, Operands, int], tuple[Call, Operands]]  # for a batch o
 class Batching:
     """A network's calls and their operands, for inputs whose batch may not be the declared one."""
 
-    def __init__(self, network: Network, inputs: Mapping[str, Edge], prefix: str) -> None:
+    def __init__(self, network: Network, inputs: Mapping[str, Edge], prefix: str, freed: Container[str] = ()) -> None:
+        """The inputs in `freed` had a larger batch in the file. Nothing is patched for those."""
         # What is not exactly an int is the size of a dynamic axis in an export, which stands for any size.
         batches = {
             port.name: size
             for port in network.inputs
-            if port.shape and port.shape[0] == 1 and (type(size := inputs[port.name].shape[0]) is not int or size != 1)
+            if port.shape and (port.shape[0] == 1 or port.name in freed)
+            if type(size := inputs[port.name].shape[0]) is not int or size != 1 or port.name in freed
         }
         self._batch = next(iter(batches.values()), 1)
         if len({int(size) for size in batches.values()}) > 1:
             raise shape_error(f"needs one batch size for all its inputs, got {batches}.")
         self._patches: dict[str, _Patch] = {}
         if batches:
-            self._patches = _Proof(max(int(self._batch), 2)).run(network, inputs, set(batches), prefix)
+            proof = _Proof(max(int(self._batch), 2), is_for_one=not any(name in freed for name in batches))
+            self._patches = proof.run(network, inputs, set(batches), prefix)
 
     def prepare(self, call: Call, edges: Mapping[str, Edge]) -> tuple[Call, Operands]:
         patch = self._patches.get(call.outputs[0])
@@ -63,6 +66,13 @@ def _gather_in_each_sample(call: Call, operands: Operands, batch: int) -> tuple[
     return replace(call, attrs={"axis": 1}), [samples, indices]
 
 
+def _repeat(positions: Container[int], axis: int, call: Call, operands: Operands, batch: int) -> tuple[Call, Operands]:
+    def repeated(edge: Any) -> Edge:
+        return call_operator("Expand", edge, [batch if index == axis else 1 for index in range(edge.ndim)])
+
+    return call, [repeated(edge) if index in positions else edge for index, edge in enumerate(operands)]
+
+
 class _Place(NamedTuple):
     """Position i along `axis` belongs to sample `i // run % batch`."""
 
@@ -71,8 +81,13 @@ class _Place(NamedTuple):
 
 
 class _Proof:
-    def __init__(self, batch: int) -> None:
-        self.batch = batch
+    def __init__(self, batch: int, *, is_for_one: bool) -> None:
+        self.batch, self._patchers = batch, _PATCHERS if is_for_one else {}
+        self._limit = (
+            "this model, which declares a batch of 1, takes only one sample at a time"
+            if is_for_one
+            else "this model takes only the batch size that it declares"
+        )
         self.places: dict[Edge, _Place] = {}  # of the edges that depend on the samples
 
     def run(self, network: Network, inputs: Mapping[str, Edge], batched: set[str], prefix: str) -> dict[str, _Patch]:
@@ -94,8 +109,9 @@ class _Proof:
                     self._fill_shared(call, single_operands, operands)
                     singles = self._alone(call, single_operands)
                     tape.nodes.clear()
-                    if call.op in _PATCHERS and operands[0] in self.places:
-                        patch = _PATCHERS[call.op](self, single_operands, operands, singles[call.outputs[0]].shape)
+                    deciding = operands if call.op == "Concat" else operands[:1]
+                    if call.op in self._patchers and any(operand in self.places for operand in deciding):
+                        patch = self._patchers[call.op](self, single_operands, operands, singles[call.outputs[0]].shape)
                         if patch is not None:
                             patches[call.outputs[0]] = patch
                             call, operands = patch(call, operands, self.batch)
@@ -123,11 +139,10 @@ class _Proof:
         if call.op in ("Expand", "Tile") or any(one.shape != many.shape for one, many in pairs):
             for position, edge in enumerate(operands):
                 if edge is not None and not isinstance(edge, Constant):
-                    values = np.arange(1, math.prod(edge.shape) + 1).astype(edge.dtype).reshape(edge.shape)
-                    singles[position] = operands[position] = Constant(values)
+                    singles[position] = operands[position] = _distinct(edge)
 
     def _refusal(self, reason: str) -> ShapeError:
-        return shape_error(f"{reason}, so this model, which declares a batch of 1, takes only one sample at a time.")
+        return shape_error(f"{reason}, so {self._limit}.")
 
     def _alone(self, call: Call, operands: Operands) -> dict[str, Edge]:
         try:
@@ -146,6 +161,8 @@ class _Proof:
         axis = next((axis for axis in range(len(shape)) if math.prod(shape[:axis]) == before), None)
         if axis is None:
             raise self._refusal("leaves no axis for the batch")
+        if 0 < axis == len(shape) - 1 and shape[axis] > 1:  # (tokens, batch, features) as the rows of a matrix
+            axis -= 1
         return partial(_widen, 1, axis, len(shape)) if target.array[axis] > 0 else None
 
     def _patch_resize(self, singles: Sequence[Any], operands: Sequence[Any], shape: Shape) -> _Patch | None:
@@ -161,6 +178,14 @@ class _Proof:
         is_flat = x.ndim == 1 and self.places[x].run == singles[0].shape[0] > 1
         return _gather_in_each_sample if is_flat and indices is singles[1] and shape[:1] == (1,) else None
 
+    def _patch_concat(self, singles: list[Any], operands: list[Any], shape: Shape) -> _Patch | None:
+        """A class token, whose Expand the exporter has folded away, is repeated for each sample."""
+        axis = next(self.places[edge].axis for edge in operands if edge in self.places)
+        shared = [index for index, edge in enumerate(operands) if edge not in self.places and edge.shape[axis] == 1]
+        for index in shared:
+            singles[index] = operands[index] = _distinct(operands[index])
+        return partial(_repeat, shared, axis) if shared and shape[axis] == 1 else None
+
     def _apply(self, call: Call, singles: Operands, operands: Operands, tape: Tape) -> dict[str, Edge]:
         if not any(tensor in self.places for operand in operands for tensor in _tensors(operand)):
             return call.apply(operands)
@@ -169,9 +194,7 @@ class _Proof:
         try:
             results = call.apply(operands)
         except ShapeError as error:
-            raise ShapeError(
-                f"{error} This model declares a batch of 1, and takes only one sample at a time."
-            ) from None
+            raise ShapeError(f"{error} So {self._limit}.") from None
         self._follow(tape)
         return results
 
@@ -263,6 +286,10 @@ class _Proof:
         return place if whole else None
 
 
+def _distinct(edge: Edge) -> Edge:
+    return Constant(np.arange(1, math.prod(edge.shape) + 1).astype(edge.dtype).reshape(edge.shape))
+
+
 def _tensors(operand: Edge | None) -> Sequence[Edge]:
     return () if operand is None else operand.items if isinstance(operand, TensorSequence) else (operand,)
 
@@ -282,7 +309,12 @@ def _counts_samples(single: Edge | None, many: Edge | None) -> bool:
     return not fits or not np.array_equal(np.broadcast_to(single.array, many.shape), many.array, equal_nan=True)
 
 
-_PATCHERS = {"Gather": _Proof._patch_gather, "Reshape": _Proof._patch_reshape, "Resize": _Proof._patch_resize}
+_PATCHERS: dict[str, Callable[[_Proof, Operands, Operands, Shape], _Patch | None]] = {
+    "Concat": _Proof._patch_concat,
+    "Gather": _Proof._patch_gather,
+    "Reshape": _Proof._patch_reshape,
+    "Resize": _Proof._patch_resize,
+}
 _RULES: dict[Primitive, Callable[[_Proof, Node], _Place | None]] = {
     **dict.fromkeys((CONV, EXACT_CONV, CONV_INPUT_GRAD, MAX_POOL, AVG_POOL, RESAMPLE), _Proof._per_image),
     **dict.fromkeys((MATMUL, EXACT_MATMUL), _Proof._matmul),

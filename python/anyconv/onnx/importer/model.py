@@ -31,6 +31,8 @@ from .tail import TailBuilder
 class OnnxModel(NetworkStates):
     """What `ac.load` returns. Its parameters have the names of the file's tensors."""
 
+    _freed: frozenset[str] = frozenset()  # the inputs whose batch, in the file, was fixed and more than 1
+
     def __init__(self, network: Network, inventory: Inventory, metadata: Mapping[str, str]) -> None:
         super().__init__(network, inventory)
         self.metadata = dict(metadata)
@@ -58,6 +60,20 @@ class OnnxModel(NetworkStates):
             model.metadata.pop(CLASSES_KEY, None)
         return model
 
+    def _with_free_sizes(self, wanted: Sequence[Port]) -> OnnxModel:
+        """For an export at other sizes than the file declares. It shares its parameters with this model."""
+        ports, freed = [], set()
+        for port, new in zip(self._network.inputs, wanted, strict=True):
+            if port.shape and new.shape and len(port.shape) == len(new.shape):
+                batch = port.shape[0]
+                if isinstance(batch, int) and batch not in (1, new.shape[0]):
+                    freed.add(port.name)
+                port = replace(port, shape=(1 if batch == 1 else None, *[None] * (len(port.shape) - 1)))
+            ports.append(port)
+        model = OnnxModel(replace(self._network, inputs=tuple(ports)), self._inventory, self.metadata)
+        model._freed = frozenset(freed)
+        return model
+
     def forward(self, *inputs: Any) -> Edge | tuple[Edge, ...]:
         self._require_supported()
         ports = self._network.inputs
@@ -74,7 +90,7 @@ class OnnxModel(NetworkStates):
     def _record(self, given: dict[str, Edge]) -> Edge | tuple[Edge, ...]:
         network, tape = self._network, current_tape()
         prefix = f"{tape.origin.layer}." if tape.origin.layer else ""
-        batching = Batching(network, given, prefix)
+        batching = Batching(network, given, prefix, self._freed)
         edges, tail = {**network.stored, **given}, TailBuilder()
         if tape.training:
             self._require_trainable(is_nested=bool(prefix))

@@ -6,14 +6,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
-from ...graph import FLOAT, Array, Constant, Edge, as_edge, operator, shape_error, subject
-from ...graph.limits import MAX_EXTENT, require_constant, require_shape, require_table
+from ...graph import FLOAT, INT, Array, Constant, Edge, as_edge, operator, shape_error, subject
+from ...graph.limits import MAX_EXTENT, MAX_RESIZED, require_constant, require_nodes, require_shape, require_table
+from ..primitives import views
 from ..primitives.indexing import GATHER, resized
 from ..primitives.resampling import resample, table
 from ..primitives.scalar import CAST, FLOOR, MAXIMUM, MINIMUM, WHERE, number
+from .casts import converted
 from .checks import distinct_axes, integers, values
 
 
@@ -60,6 +63,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "ceil": np.ceil,
 }
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
+_BLOCK = 2**20  # positions. A longer axis is resampled in blocks, since a table counts in float32
 _POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
@@ -132,26 +136,18 @@ def resize(
     found = _targets([x.shape[index] for index in chosen], scales, sizes, keep_aspect_ratio_policy)
     targets = dict(zip(chosen, found, strict=True))
     shape = tuple(targets[index][0] if index in targets else size for index, size in enumerate(x.shape))
-    if any(count > MAX_EXTENT for size, count in zip(x.shape, shape, strict=True) if size != count):
-        raise shape_error(f"cannot resize shape {x.shape} to {shape}: an axis may have at most {MAX_EXTENT} elements.")
+    if any(count > MAX_RESIZED for size, count in zip(x.shape, shape, strict=True) if size != count):
+        raise shape_error(f"cannot resize shape {x.shape} to {shape}: an axis may have at most {MAX_RESIZED} elements.")
     require_shape(subject(), shape)
     if 0 in shape:
         return Constant(np.zeros(shape, x.dtype))
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     bounds = _region(roi, len(chosen)) if crops else [(0.0, 1.0)] * len(chosen)
 
-    y, tables, inside = x, {}, np.ones((), bool)
-    for index, bound in zip(chosen, bounds, strict=True):
-        axis = _Axis(x.shape[index], *targets[index], *bound)
-        if axis.scale == 1 and bound == (0, 1):
-            continue
-        require_table(subject(), axis.count)
-        at = _COORDINATES[coordinate_transformation_mode](axis, np.arange(axis.count, dtype=float))
-        along = resized((1,) * x.ndim, index, axis.count)
-        if crops:
-            require_constant(subject(), inside.size * axis.count, inside.dtype)
-            inside = inside & ((at >= 0) & (at <= axis.size - 1)).reshape(along)
-            at = at.clip(0, axis.size - 1)
+    def sources(axis: _Axis, outputs: range) -> tuple[Array, Array]:
+        """The positions that each of these outputs draws on, and their weights."""
+        at = coordinates(axis, np.arange(outputs.start, outputs.stop, dtype=float))
+        at = at.clip(0, axis.size - 1) if crops else at
         if mode == "nearest":
             positions, weights = _ROUNDINGS[nearest_mode](at)[:, None], np.ones(1)
         else:
@@ -159,14 +155,44 @@ def resize(
             weights = weights * ((positions >= 0) & (positions < axis.size)) if exclude_outside else weights
             totals = weights.sum(1, keepdims=True)
             weights = weights / np.where(totals, totals, 1)
-        inputs = positions.clip(0, axis.size - 1).astype(np.int64)
-        if mode == "nearest" and x.dtype != FLOAT:  # moved, so that they keep all their bits
-            y = GATHER(y, as_edge(inputs.reshape(along)), axis=index)
+        return positions.clip(0, axis.size - 1).astype(np.int64), weights
+
+    is_moved = mode == "nearest" and x.dtype != FLOAT  # so that integers keep all their bits
+    coordinates = _COORDINATES[coordinate_transformation_mode]
+    y, tables, inside = x, {}, np.ones((), bool)
+    for index, bound in zip(chosen, bounds, strict=True):
+        axis = _Axis(x.shape[index], *targets[index], *bound)
+        if axis.scale == 1 and bound == (0, 1):
+            continue
+        require_constant(subject(), 2 * axis.count, INT)  # about the size of its tables
+        y = y if is_moved else converted(y, FLOAT)
+        along = resized((1,) * x.ndim, index, axis.count)
+        if crops:
+            require_constant(subject(), inside.size * axis.count, inside.dtype)
+            at = coordinates(axis, np.arange(axis.count, dtype=float))
+            inside = inside & ((at >= 0) & (at <= axis.size - 1)).reshape(along)
+        if is_moved:
+            y = GATHER(y, as_edge(sources(axis, range(axis.count))[0].reshape(along)), axis=index)
+        elif max(axis.size, axis.count) > _BLOCK:
+            y = _in_blocks(y, index, axis, partial(sources, axis))
         else:
-            tables[index] = table(np.arange(axis.count)[:, None], inputs, weights, axis.count)
-    if tables:
-        y = resample(y, tables) if x.dtype == FLOAT else _rounded_like(resample(CAST(y, to=FLOAT), tables), x)
+            tables[index] = table(np.arange(axis.count)[:, None], *sources(axis, range(axis.count)), axis.count)
+    y = resample(y, tables)
+    y = y if y.dtype == x.dtype else _rounded_like(y, x)
     return y if inside.all() else WHERE(as_edge(inside), y, as_edge(extrapolation_value, x.dtype))
+
+
+def _in_blocks(x: Edge, index: int, axis: _Axis, sources: Callable[[range], tuple[Array, Array]]) -> Edge:
+    """Each block of outputs draws on its own slice of the input."""
+    length = max(1, min(_BLOCK, _BLOCK * axis.count // axis.size))
+    require_nodes(subject(), axis.count // length)
+    blocks = []
+    for start in range(0, axis.count, length):
+        inputs, weights = sources(range(axis.count)[start : start + length])
+        read = range(inputs.min(), inputs.max() + 1)
+        rows = table(np.arange(len(inputs))[:, None], inputs - read.start, weights, len(inputs))
+        blocks.append(resample(views.take(x, views.along(x.shape, index, read)), {index: rows}))
+    return views.concat(blocks, index)
 
 
 def _region(roi: Edge | None, count: int) -> list[tuple[float, float]]:

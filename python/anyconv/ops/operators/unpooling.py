@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph import FLOAT, INT, Array, Edge, as_edge, operator, shape_error, subject, unsupported
+from ...graph import FLOAT, INT, Array, Constant, Edge, as_edge, operator, shape_error, subject
 from ...graph.limits import require_constant, require_shape, require_table
 from ..primitives.indexing import GATHER, MAX_FLOAT_INDEX, SCATTER, zeros
 from ..primitives.reduction import MAX
-from ..primitives.scalar import EQUAL, WHERE, number
+from ..primitives.scalar import EQUAL, WHERE
 from ..primitives.views import reshape
 from ..window import Sizes, Window
 from .checks import integers, require_float
@@ -37,21 +37,25 @@ def side_by_side(x: Edge, positions: Sequence[Array]) -> Edge:
 
 def first_maxima(x: Edge, y: Edge, positions: Sequence[Array], *, column_major: bool = False) -> Edge:
     """For y, the maxima of x's windows: the place of each in its channel's plane."""
-    sizes = x.shape[2:]
-    if math.prod(sizes) > MAX_FLOAT_INDEX:
-        raise unsupported(f"gives indices into at most {MAX_FLOAT_INDEX:,} pixels, got shape {x.shape}.")
+    sizes, counts, kernel = x.shape[2:], y.shape[2:], [each.shape[1] for each in positions]
     require_constant(subject(), math.prod(each.size for each in positions), INT)
-    places = np.zeros((), FLOAT)
-    for size, each in zip(sizes, positions, strict=True):
-        places = places[..., None, None] * size + each
-    taps = reshape(side_by_side(x, positions), (*x.shape[:2], *places.shape))
-    maxima = reshape(y, [*y.shape[:2], *(size for count in y.shape[2:] for size in (count, 1))])
-    earliness = as_edge(-places)
-    found = WHERE(EQUAL(taps, maxima), earliness, WHERE(EQUAL(taps, taps), number(-math.inf), earliness))
+    size = math.prod(kernel)
+    taps = reshape(side_by_side(x, positions), (*x.shape[:2], *(n for each in positions for n in each.shape)))
+    maxima = reshape(y, [*y.shape[:2], *(n for count in counts for n in (count, 1))])
+    # Only the tap's number is computed, which float32 holds for an image of any size.
+    numbers = np.arange(size).reshape([n for count in kernel for n in (1, count)])
+    earliness = as_edge(-numbers, FLOAT if size <= MAX_FLOAT_INDEX else INT)
+    found = WHERE(EQUAL(taps, maxima), earliness, WHERE(EQUAL(taps, taps), as_edge(-size, earliness.dtype), earliness))
     first = -MAX(found, axes=tuple(range(3, taps.ndim, 2)))
-    # Looking the numbers up makes int64 of them on any device.
-    numbers = np.arange(math.prod(sizes)).reshape(sizes, order="F" if column_major else "C").reshape(1, 1, -1)
-    return reshape(GATHER(as_edge(numbers), reshape(first, (*y.shape[:2], math.prod(y.shape[2:]))), axis=2), y.shape)
+
+    places = np.zeros((), INT)  # (*outputs, *taps); looking them up gives int64 on any device
+    for axis, each in enumerate(positions):
+        stride = math.prod(sizes[:axis] if column_major else sizes[axis + 1 :])
+        shape = [1] * 2 * len(sizes)
+        shape[axis], shape[len(sizes) + axis] = each.shape
+        places = places + each.reshape(shape) * stride
+    table, windows = Constant(places.reshape(1, 1, -1, size)), (*y.shape[:2], math.prod(counts), 1)
+    return reshape(GATHER(table, reshape(first, windows), axis=3), y.shape)
 
 
 def unpooled_sizes(counts: Sizes, kernel: Sizes, strides: Sizes, pads: Sizes) -> list[int]:

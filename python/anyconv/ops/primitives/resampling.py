@@ -11,8 +11,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...graph import FLOAT, Array, Constant, Edge, Node, Primitive, Spec, subject
+from ...graph import FLOAT, Array, Constant, Edge, Node, Primitive, Spec, subject, unsupported
 from ...graph.limits import require_table
+from .indexing import MAX_FLOAT_INDEX
 from .views import permute, reshape
 
 _HEAD = 2  # columns of a table before the weights
@@ -24,6 +25,8 @@ def table(outputs: Array, inputs: Array, weights: Array, size: int) -> Constant:
     outputs, inputs, weights = np.broadcast_arrays(outputs, inputs, weights)
     counts = weights != 0
     outputs, inputs, weights = outputs[counts], inputs[counts], weights[counts]
+    if inputs.max(initial=0) > MAX_FLOAT_INDEX:
+        raise unsupported(f"draws on more than {MAX_FLOAT_INDEX:,} positions of an axis at once.")
     first, end = np.full(size, inputs.max(initial=0)), np.zeros(size, np.int64)
     np.minimum.at(first, outputs, inputs)
     np.maximum.at(end, outputs, inputs + 1)
