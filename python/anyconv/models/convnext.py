@@ -42,7 +42,7 @@ class ConvNeXtBlock(Layer):
         )
 
     def forward(self, x: Edge) -> Edge:
-        y = self.conv_dw(x)
+        y: Edge = self.conv_dw(x)
         if self._conv_mlp:
             y = self.mlp(self.norm(y)) * self.gamma.reshape(-1, 1, 1)
         else:

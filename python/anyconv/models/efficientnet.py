@@ -93,8 +93,8 @@ class MBConv(Layer):
         else:
             y, norm, projection, last = x, self.bn1, self.conv_pw, self.bn2
         y = self._activation(norm(self.conv_dw(y)))
-        y = last(projection(y if self.se is None else self.se(y)))
-        return x + y if self._has_skip else y
+        out: Edge = last(projection(y if self.se is None else self.se(y)))
+        return x + out if self._has_skip else out
 
 
 def _blocks(channels: int, stages: Sequence[_Stage], *excitation: Activation) -> Sequential:
