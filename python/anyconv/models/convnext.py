@@ -42,12 +42,13 @@ class ConvNeXtBlock(Layer):
         )
 
     def forward(self, x: Edge) -> Edge:
-        y: Edge = self.conv_dw(x)
+        y = self.conv_dw(x)
         if self._conv_mlp:
             y = self.mlp(self.norm(y)) * self.gamma.reshape(-1, 1, 1)
         else:
             y = (self.mlp(self.norm(y.permute(0, 2, 3, 1))) * self.gamma).permute(0, 3, 1, 2)
-        return x + y
+        out: Edge = x + y
+        return out
 
 
 class ConvNeXt(Layer):
