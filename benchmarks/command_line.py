@@ -39,9 +39,15 @@ def host_recorder(enabled: bool, name: str, work: str, threads: int, *packages: 
 
 def host(threads: int) -> str:
     """The processor, the instruction set and the threads."""
-    from anyconv.backends.cpu import host_engine
+    from anyconv.backends.cpu import native
 
-    return host_engine(threads=threads).identity
+    return f"{native.processor_name()}, {instruction_set()}, {threads} thread{'s' * (threads > 1)}"
+
+
+def instruction_set() -> str:
+    from anyconv.backends.cpu.isa import choose_instruction_set
+
+    return choose_instruction_set(None)
 
 
 def print_summary(speed_ups: Mapping[str, float], peer: str) -> None:

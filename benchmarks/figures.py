@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 from string import ascii_uppercase
 from typing import NamedTuple
 
@@ -17,8 +18,9 @@ import results
 from results import OVER, Row, Run
 
 ROOT = Path(__file__).parents[1]
-MAIN = "inference batch=1 threads=2"  # the run that the chart shows
-BF16 = f"{MAIN} bf16"
+MAIN = "inference fp32 avx2 batch=1 threads=2"  # the run that the chart shows
+AMX = "inference fp32 amx batch=1 threads=2"
+BF16 = "inference bf16 amx batch=1 threads=2"
 COMPARED = ("resnet18", "resnet50", "mobilenet_v2")
 LARGE_KERNELS = ("5, 3, 32, 128", "7, 64, 64, 56", "15, 64, 64, 64")
 OVERHEADS = (
@@ -55,14 +57,15 @@ class Headline(NamedTuple):
 
     run: str
     work: str
-    beside: str
-    peers: Sequence[str] = ()  # the fastest counts; by default, of all in the run
+    beside: str  # the fastest peer of the run
 
 
 HEADLINES = (
     Headline(MAIN, "inference", "fastest fp32 peer"),
     Headline("training", "training", "PyTorch fp32 (default)"),
-    Headline(BF16, "inference", "OpenVINO bf16 (default)", ["OpenVINO bf16"]),
+    Headline(AMX, "inference", "fastest fp32 peer"),
+    Headline(BF16, "bf16 inference", "OpenVINO bf16 (default)"),
+    Headline("bf16 training", "bf16 training", "PyTorch autocast bf16"),
     Headline("gpu inference-fp32-64", "inference", "PyTorch fp32"),
     Headline("gpu inference-fp32-64-tf32", "inference", "PyTorch tf32 (default)"),
     Headline("gpu inference-fp16-64", "fp16 inference", "PyTorch fp16"),
@@ -137,14 +140,16 @@ def _over(*peers: str) -> list[str]:
 
 
 def _ranges(runs: Runs) -> str:
-    """The lowest and the highest speed-up, at each other setting of inference.py."""
-    others = [run for name, run in runs.items() if name.startswith("inference ") and name not in (MAIN, BF16)]
-    lines = []
-    for run in others:
+    """The geometric mean and the range of the speed-ups, at each setting of inference.py."""
+    rows = []
+    for name, run in runs.items():
+        if not name.startswith("inference "):
+            continue
         ratios = [min(float(row[OVER + peer]) for peer in run.peers) for row in run.rows.values()]
-        setting = ", ".join([run.work, *_threads(run), f"setup {_letter(runs, run)}"])
-        lines.append(f"- {setting}: {_speed_up(min(ratios))} to {_speed_up(max(ratios))} over the fastest peer")
-    return "\n".join(lines)
+        setting = ", ".join([*name.split()[1:3], run.work, *_threads(run)])
+        summary = (geometric_mean(ratios), min(ratios), max(ratios))
+        rows.append([setting, _letter(runs, run), str(len(ratios)), *map(_speed_up, summary)])
+    return _markdown(["over the fastest peer", "setup", "networks", "mean", "lowest", "highest"], rows, labels=2)
 
 
 def _gpu(runs: Runs) -> str:
@@ -162,10 +167,10 @@ def _gpu(runs: Runs) -> str:
 
 def _headlines(runs: Runs) -> str:
     machines: dict[str, list[list[str]]] = {}
-    for name, work, beside, peers in HEADLINES:
+    for name, work, beside in HEADLINES:
         if run := runs.get(name):
             cells = [
-                _speed_up(min(float(row[OVER + peer]) for peer in peers or run.peers)) if row else ""
+                _speed_up(min(float(row[OVER + peer]) for peer in run.peers)) if row else ""
                 for row in map(run.rows.get, COMPARED)
             ]
             machines.setdefault(", ".join([run.machine, *_threads(run)]), []).append([work, beside, *cells])
@@ -180,7 +185,11 @@ def tables(runs: Runs) -> dict[str, str]:
         "setups": _setups(runs),
         "inference": table([MAIN], _over("ONNX Runtime", "OpenVINO", "ncnn")),
         "ranges": _ranges(runs),
-        "bf16": table([BF16], _over("OpenVINO", "OpenVINO bf16")),
+        "amx": table([AMX], _over("ONNX Runtime", "OpenVINO")),
+        "bf16": table([BF16], _over("OpenVINO bf16")),
+        "serving": table(["serving"]),
+        "bf16-training": table(["bf16 training"], [*_over("PyTorch bf16"), "MB", "PyTorch bf16 MB"]),
+        "training-accuracy": table(["training accuracy"]),
         "int8": table([name for name in runs if name.startswith("int8 ")]),
         "zoo": table(["zoo"], ["mean speed-up", "lowest speed-up", "highest speed-up"]),
         "large-kernels": table(["large kernels"], ["direct", "FFT", "ONNX Runtime"], LARGE_KERNELS),

@@ -17,6 +17,7 @@ from command_line import (
     add_record_option,
     exit_status,
     host_recorder,
+    instruction_set,
     print_summary,
     usual_parser,
 )
@@ -73,9 +74,7 @@ def main() -> int:
     host = host_engine(threads=options.threads)
     peers = {PEER_NAMES[peer.package] + " bf16" * peer.bf16: peer for peer in map(PEERS.__getitem__, options.peers)}
     packages = dict.fromkeys(peer.package for peer in peers.values())
-    has_bf16 = any(peer.bf16 for peer in peers.values())
-    run = f"inference batch={options.batch} threads={options.threads}"
-    run = f"bf16 {run}" if is_bf16 else run + " bf16" * has_bf16
+    run = f"inference {options.precision} {instruction_set()} batch={options.batch} threads={options.threads}"
     recorder = host_recorder(options.record, run, f"batch {options.batch}", options.threads, *packages)
     print(f"{host.identity}; {options.precision}, batch {options.batch}")
     print(

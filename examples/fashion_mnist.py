@@ -23,11 +23,13 @@ def network(nn: Any = ac.layers) -> Any:
     return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.2), nn.Linear(128 * 4 * 4, 10))
 
 
-def train(folder: str = FOLDER, epochs: int = EPOCHS, devices: str = "cpu") -> float:
+def train(
+    folder: str = FOLDER, epochs: int = EPOCHS, devices: str = "cpu", precision: str = "fp32", seed: int = 0
+) -> float:
     """Returns the accuracy on the test images, which nothing is chosen by."""
     training, test = (ac.data.MNIST(folder, train=part, mean=MEAN, std=STD) for part in (True, False))
-    ac.seed(0)
-    session = ac.Session(network(), devices)
+    ac.seed(seed)
+    session = ac.Session(network(), devices, precision=precision)
     rate = ac.optim.OneCycleLR(PEAK_RATE, total_steps=epochs * math.ceil(len(training) / BATCH_SIZE))
     session.fit(
         training,
@@ -44,5 +46,7 @@ if __name__ == "__main__":
     parser.add_argument("--folder", default=FOLDER, help="where the four IDX files are")
     parser.add_argument("--epochs", type=int, default=EPOCHS)
     parser.add_argument("--devices", default="cpu")
+    parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--seed", type=int, default=0)
     start = time.perf_counter()
     print(f"Test accuracy: {train(**vars(parser.parse_args())):.2%}, in {time.perf_counter() - start:.0f} s.")
