@@ -88,6 +88,11 @@ add_library(anyconv_core STATIC
   csrc/amx/staging.cpp
   csrc/amx/weight_grad.cpp
   csrc/amx/weights.cpp
+  csrc/int8/blockwise.cpp
+  csrc/int8/conv.cpp
+  csrc/int8/depthwise.cpp
+  csrc/int8/stages.cpp
+  csrc/int8/weights.cpp
 )
 target_link_libraries(anyconv_core PUBLIC Threads::Threads)
 set_target_properties(anyconv_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
@@ -107,7 +112,7 @@ function(compile_microkernels name)
   target_sources(anyconv_core PRIVATE $<TARGET_OBJECTS:anyconv_${name}>)
 endfunction()
 
-# Adds one GEMM micro-kernel, for a `type` of float32 or bf16, to the instruction set `base`. Its SOURCES define the record `gemm`, and they alone are
+# Adds one GEMM micro-kernel, for a `type` of float32, bf16 or int8, to the instruction set `base`. Its SOURCES define the record `gemm`, and they alone are
 # compiled with any further FEATURES and OPTIONS. This is all that an extension of an instruction set needs.
 function(add_gemm_microkernel name base type)
   get_property(inherited GLOBAL PROPERTY anyconv_${base}_arguments)
@@ -148,6 +153,26 @@ function(add_bf16_extensions base first second)
   add_gemm_microkernel(${second} ${base} bf16 ${both} ${arg_SECOND} SOURCES csrc/microkernels/amx_gemm.cpp)
 endfunction()
 
+# Adds the int8 GEMM micro-kernel `level`_int8. It borrows the BYTES and the DOTS of microkernels/int8.h from the levels
+# that are named, and else compiles its own. Its GEMM is that of dot products, unless a source is given.
+function(add_int8_extension level base)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "BYTES;DOTS;GEMM" "")
+  if(NOT arg_GEMM)
+    set(arg_GEMM int8_gemm.cpp)
+  endif()
+  set(sources csrc/microkernels/${arg_GEMM})
+  foreach(part BYTES DOTS)
+    if(NOT arg_${part})
+      string(TOLOWER csrc/microkernels/int8_${part}.cpp source)
+      list(APPEND sources ${source})
+      set(arg_${part} ${level})
+    endif()
+  endforeach()
+  add_gemm_microkernel(${level}_int8 ${base} int8 ${arg_UNPARSED_ARGUMENTS}
+    DEFINITIONS ANYCONV_BYTES=${arg_BYTES}_int8 ANYCONV_DOTS=${arg_DOTS}_int8 SOURCES ${sources})
+  set_target_properties(anyconv_${level}_int8 PROPERTIES UNITY_BUILD ON)
+endfunction()
+
 # On x86, GCC leaves independent dependency chains one after another unless it is asked to interleave them.
 set_source_files_properties(csrc/microkernels/compounds.cpp csrc/microkernels/elementwise.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>;$<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>")
@@ -163,29 +188,53 @@ if(ANYCONV_WIDE_GENERIC)
   add_instruction_set(generic16 VECTOR WIDE OPTIONS -O1 -Wno-psabi)
 endif()
 add_instruction_set(generic VECTOR GENERIC)
+add_int8_extension(generic generic)
 if(ANYCONV_FOR_X86_64 AND NOT ANYCONV_ONLY_GENERIC)
   add_instruction_set(avx2 VECTOR AVX2 FEATURES avx avx2 fma OPTIONS -mavx2 -mfma -mtune=haswell)
   add_instruction_set(avx512 VECTOR AVX512 FEATURES avx avx2 fma avx512f OPTIONS -mavx512f -mfma -mtune=skylake-avx512)
+  add_int8_extension(avx2 avx2)
+  spell_options(vnni_option -mavxvnni)
+  check_cxx_compiler_flag(${vnni_option} ANYCONV_COMPILES_AVX_VNNI) # GCC 11, Clang 12
+  if(ANYCONV_COMPILES_AVX_VNNI)
+    add_int8_extension(avx_vnni avx2 BYTES avx2 FEATURES avx_vnni OPTIONS -mavxvnni)
+  endif()
+  set(bytes FEATURES avx512bw avx512vl OPTIONS -mavx512bw -mavx512vl)
+  add_int8_extension(avx512 avx512 ${bytes})
+  add_int8_extension(avx512_vnni avx512 BYTES avx512 ${bytes} FEATURES avx512_vnni OPTIONS -mavx512vnni)
   spell_options(amx_option -mamx-bf16)
   check_cxx_compiler_flag(${amx_option} ANYCONV_COMPILES_AMX) # GCC 11, Clang 11
   if(ANYCONV_COMPILES_AMX)
     add_bf16_extensions(avx512 avx512_bf16 amx
       BOTH FEATURES avx512bw avx512vl avx512_bf16 OPTIONS -mavx512bw -mavx512vl -mavx512bf16
       SECOND FEATURES amx_bf16 OPTIONS -mamx-tile -mamx-bf16)
+    add_int8_extension(amx avx512 BYTES avx512 DOTS avx512_vnni GEMM int8_amx_gemm.cpp ${bytes}
+      FEATURES avx512_vnni amx_int8 OPTIONS -mamx-tile -mamx-int8)
   endif()
 elseif(ANYCONV_FOR_AARCH64 AND NOT ANYCONV_ONLY_GENERIC)
   add_instruction_set(neon VECTOR NEON FEATURES neon)
+  add_int8_extension(neon_dot neon FEATURES neon_dot OPTIONS -march=armv8.2-a+dotprod)
+  spell_options(i8mm_option -march=armv8.2-a+dotprod+i8mm)
+  check_cxx_compiler_flag(${i8mm_option} ANYCONV_COMPILES_I8MM) # GCC 10, Clang 11
+  if(ANYCONV_COMPILES_I8MM)
+    add_int8_extension(neon_i8mm neon BYTES neon_dot DOTS neon_dot GEMM int8_mmla_gemm.cpp
+      FEATURES neon_dot neon_i8mm OPTIONS -march=armv8.2-a+dotprod+i8mm)
+  endif()
 endif()
 if(ANYCONV_EMULATE_BF16_ON)
   add_bf16_extensions(${ANYCONV_EMULATE_BF16_ON} emulated_bf16 emulated_amx BOTH DEFINITIONS ANYCONV_EMULATED)
+  if(ANYCONV_EMULATE_BF16_ON MATCHES generic)
+    add_int8_extension(emulated_amx ${ANYCONV_EMULATE_BF16_ON} BYTES generic GEMM int8_amx_gemm.cpp
+      DEFINITIONS ANYCONV_EMULATED)
+  endif()
 endif()
 
 get_property(instruction_sets GLOBAL PROPERTY anyconv_instruction_sets)
 get_property(float32_gemms GLOBAL PROPERTY anyconv_float32_gemms)
 get_property(bf16_gemms GLOBAL PROPERTY anyconv_bf16_gemms)
+get_property(int8_gemms GLOBAL PROPERTY anyconv_int8_gemms)
 set_property(SOURCE csrc/runtime/registry.cpp PROPERTY COMPILE_DEFINITIONS
   "ANYCONV_INSTRUCTION_SETS=${instruction_sets}" "ANYCONV_FLOAT32_GEMMS=${float32_gemms}"
-  "ANYCONV_BF16_GEMMS=${bf16_gemms}")
+  "ANYCONV_BF16_GEMMS=${bf16_gemms}" "ANYCONV_INT8_GEMMS=${int8_gemms}")
 
 if(ANYCONV_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -193,8 +242,8 @@ if(ANYCONV_PYTHON)
                   OUTPUT_VARIABLE pybind11_hint OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   find_package(pybind11 CONFIG REQUIRED HINTS "${pybind11_hint}")
   pybind11_add_module(_native NO_EXTRAS
-    csrc/bindings/detection.cpp csrc/bindings/microkernels.cpp csrc/bindings/module.cpp csrc/bindings/opencl.cpp
-    csrc/bindings/segment.cpp csrc/bindings/steps.cpp)
+    csrc/bindings/detection.cpp csrc/bindings/int8.cpp csrc/bindings/microkernels.cpp csrc/bindings/module.cpp
+    csrc/bindings/opencl.cpp csrc/bindings/segment.cpp csrc/bindings/steps.cpp)
   # Parsing pybind11 once and optimising it lightly halves the time of a build.
   set_target_properties(_native PROPERTIES UNITY_BUILD ON)
   spell_options(lightly -O1)

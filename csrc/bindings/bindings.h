@@ -8,6 +8,7 @@ namespace anyconv {
 
 void bind_microkernels(pybind11::module_& module);
 void bind_steps(pybind11::module_& module);
+void bind_int8(pybind11::module_& module);
 void bind_segment(pybind11::module_& module);
 void bind_detection(pybind11::module_& module);
 

@@ -11,6 +11,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("memory_bytes", anyconv::os::memory_bytes);
   anyconv::bind_microkernels(module);
   anyconv::bind_steps(module);
+  anyconv::bind_int8(module);
   anyconv::bind_segment(module);
   anyconv::bind_detection(module);
   anyconv::opencl::bind(module);

@@ -9,7 +9,7 @@ struct GemmMicrokernel {
   const char* name;
   const Kernels& instruction_set;  // whose other kernels run beside it
   CpuFeatures features;            // that it needs, those of its instruction set included
-  StorageType operand_type;        // the sums are float32
+  StorageType operand_type;        // the sums are float32, or for int8 int32
   int mr, nr;                      // the register tile: rows of a by columns of b. nr is a whole number of vectors.
   int kr;                          // how many consecutive k of one column lie together in packed b
   int macs_per_cycle;              // multiply-adds on a typical core, at best

@@ -60,9 +60,9 @@ struct ConvDescriptor {
 
   ConvDescriptor(View x_view, View y_view, const Window& window, Index groups)
       : x(std::move(x_view)), y(std::move(y_view)), window(window), groups(groups) {
-    const Image in(x, x.type), out(y, y.type);
-    require(in.batch == out.batch, "the input and the output differ in their batch");
-    require(groups > 0 && in.channels % groups == 0 && out.channels % groups == 0, "groups must divide the channels");
+    require(x.shape.size() == 4 && y.shape.size() == 4, "an image has four axes");
+    require(x.shape[0] == y.shape[0], "the input and the output differ in their batch");
+    require(groups > 0 && x.shape[1] % groups == 0 && y.shape[1] % groups == 0, "groups must divide the channels");
   }
 
   Image checked_weights(const View& weights) const {

@@ -32,7 +32,12 @@ constexpr FeatureInfo known_features[] = {
     {cpu::avx512vl,    "avx512vl",    X86Report{0,       1u << 31, 0,                 0,      zmm_state}},
     {cpu::avx512_bf16, "avx512_bf16", X86Report{0,       0,        0,                 1 << 5, zmm_state}},
     {cpu::amx_bf16,    "amx_bf16",    X86Report{0,       0,        1 << 22 | 1 << 24, 0,      tile_state}},
+    {cpu::avx512_vnni, "avx512_vnni", X86Report{0,       0,        0,                 0,      zmm_state, 1 << 11}},
+    {cpu::avx_vnni,    "avx_vnni",    X86Report{0,       0,        0,                 1 << 4, ymm_state}},
+    {cpu::amx_int8,    "amx_int8",    X86Report{0,       0,        1 << 25 | 1 << 24, 0,      tile_state}},
     {cpu::neon,        "neon",        std::nullopt},
+    {cpu::neon_dot,    "neon_dot",    std::nullopt},
+    {cpu::neon_i8mm,   "neon_i8mm",   std::nullopt},
 };
 // clang-format on
 
@@ -69,14 +74,14 @@ Registers cpuid(unsigned leaf, unsigned subleaf = 0) {
 CpuFeatures detect_features() {
   constexpr unsigned osxsave = 1 << 27;  // without it, XGETBV faults
   const Registers leaf7 = cpuid(0).eax >= 7 ? cpuid(7) : Registers{};
-  X86Report report{cpuid(1).ecx, leaf7.ebx, leaf7.edx, leaf7.eax >= 1 ? cpuid(7, 1).eax : 0, 0};
+  X86Report report{cpuid(1).ecx, leaf7.ebx, leaf7.edx, leaf7.eax >= 1 ? cpuid(7, 1).eax : 0, 0, leaf7.ecx};
   if (report.leaf1_ecx & osxsave) asm volatile("xgetbv" : "=a"(report.xcr0) : "c"(0) : "edx");
   if (os::enables_avx512_on_demand()) report.xcr0 |= zmm_state;
   if (has_all(report.xcr0, tile_state) && !os::request_tiles()) report.xcr0 &= ~tile_state;
   return decode_features(report);
 }
 #elif defined(__aarch64__)
-CpuFeatures detect_features() { return cpu::neon; }  // part of the base architecture
+CpuFeatures detect_features() { return cpu::neon | os::arm_extensions(); }  // NEON is part of the base architecture
 #else
 CpuFeatures detect_features() { return 0; }
 #endif
@@ -88,7 +93,7 @@ CpuFeatures decode_features(const X86Report& report) {
   for (const auto& [flag, name, bits] : known_features) {
     if (bits && has_all(report.leaf1_ecx, bits->leaf1_ecx) && has_all(report.leaf7_ebx, bits->leaf7_ebx) &&
         has_all(report.leaf7_edx, bits->leaf7_edx) && has_all(report.leaf7_1_eax, bits->leaf7_1_eax) &&
-        has_all(report.xcr0, bits->xcr0))
+        has_all(report.xcr0, bits->xcr0) && has_all(report.leaf7_ecx, bits->leaf7_ecx))
       features |= flag;
   }
   return features;

@@ -16,7 +16,7 @@ std::set<std::string> feature_names(CpuFeatures features);
 
 // What an x86 processor reports. XCR0 has a bit for each kind of register that the system saves on a context switch.
 struct X86Report {
-  std::uint32_t leaf1_ecx, leaf7_ebx, leaf7_edx, leaf7_1_eax, xcr0;
+  std::uint32_t leaf1_ecx, leaf7_ebx, leaf7_edx, leaf7_1_eax, xcr0, leaf7_ecx = 0;
 };
 
 CpuFeatures decode_features(const X86Report& report);

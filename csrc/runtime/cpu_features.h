@@ -17,6 +17,11 @@ constexpr CpuFeatures avx512bw = 1 << 5;
 constexpr CpuFeatures avx512vl = 1 << 6;
 constexpr CpuFeatures avx512_bf16 = 1 << 7;
 constexpr CpuFeatures amx_bf16 = 1 << 8;  // with AMX-TILE, and the system's permission
+constexpr CpuFeatures avx512_vnni = 1 << 9;
+constexpr CpuFeatures avx_vnni = 1 << 10;
+constexpr CpuFeatures amx_int8 = 1 << 11;  // likewise
+constexpr CpuFeatures neon_dot = 1 << 12;
+constexpr CpuFeatures neon_i8mm = 1 << 13;
 }  // namespace cpu
 
 }  // namespace anyconv

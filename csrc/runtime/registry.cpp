@@ -1,4 +1,4 @@
-// CMakeLists.txt defines the three lists, with an ENTRY(namespace) for each call of add_instruction_set and of
+// CMakeLists.txt defines the lists, with an ENTRY(namespace) for each call of add_instruction_set and of
 // add_gemm_microkernel.
 #include "runtime/registry.h"
 
@@ -15,6 +15,9 @@ ANYCONV_FLOAT32_GEMMS
 #undef ENTRY
 #define ENTRY(name) namespace name { extern const Bf16Gemm gemm; }
 ANYCONV_BF16_GEMMS
+#undef ENTRY
+#define ENTRY(name) namespace name { extern const Int8Gemm gemm; }
+ANYCONV_INT8_GEMMS
 #undef ENTRY
 // clang-format on
 
@@ -44,6 +47,10 @@ std::vector<const Float32Gemm*> float32_gemms(CpuFeatures available) {
 
 std::vector<const Bf16Gemm*> bf16_gemms(CpuFeatures available) {
   return supported<Bf16Gemm>({ANYCONV_BF16_GEMMS}, available);
+}
+
+std::vector<const Int8Gemm*> int8_gemms(CpuFeatures available) {
+  return supported<Int8Gemm>({ANYCONV_INT8_GEMMS}, available);
 }
 #undef ENTRY
 

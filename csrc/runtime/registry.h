@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "microkernels/gemm.h"
+#include "microkernels/int8.h"
 
 namespace anyconv {
 
@@ -11,5 +11,6 @@ namespace anyconv {
 std::vector<const Kernels*> instruction_sets(CpuFeatures available);
 std::vector<const Float32Gemm*> float32_gemms(CpuFeatures available);
 std::vector<const Bf16Gemm*> bf16_gemms(CpuFeatures available);
+std::vector<const Int8Gemm*> int8_gemms(CpuFeatures available);
 
 }  // namespace anyconv

@@ -16,6 +16,7 @@
 #include <unistd.h>
 #endif
 #if defined(__linux__)
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
@@ -143,6 +144,20 @@ bool request_tiles() {
 bool request_tiles() { return true; }  // Windows grants them at their first use
 #else
 bool request_tiles() { return false; }
+#endif
+
+#if defined(__linux__) && defined(__aarch64__)
+CpuFeatures arm_extensions() {
+  constexpr unsigned long dot = 1 << 20, i8mm = 1 << 13;  // HWCAP_ASIMDDP, HWCAP2_I8MM
+  return (getauxval(AT_HWCAP) & dot ? cpu::neon_dot : 0) | (getauxval(AT_HWCAP2) & i8mm ? cpu::neon_i8mm : 0);
+}
+#elif defined(__APPLE__)
+CpuFeatures arm_extensions() {
+  return (number("hw.optional.arm.FEAT_DotProd") ? cpu::neon_dot : 0) |
+         (number("hw.optional.arm.FEAT_I8MM") ? cpu::neon_i8mm : 0);
+}
+#else
+CpuFeatures arm_extensions() { return 0; }
 #endif
 
 #if defined(MADV_HUGEPAGE)

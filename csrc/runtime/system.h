@@ -22,6 +22,9 @@ std::string processor_brand();
 // Whether the system enables the AVX-512 registers only when a thread first uses them, so that XCR0 does not show them.
 bool enables_avx512_on_demand();
 
+// On AArch64, where only the system may read the processor's feature registers.
+CpuFeatures arm_extensions();
+
 // Asks the system to let this process use AMX's tiles, and returns whether it may.
 bool request_tiles();
 

@@ -49,6 +49,12 @@ ANYCONV_INLINE void multiply_tiles() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"n"(C), "n"(A), "n"(B));
 }
 
+// A has unsigned bytes, and B signed ones.
+template <int C, int A, int B>
+ANYCONV_INLINE void multiply_byte_tiles() {
+  asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"n"(C), "n"(A), "n"(B));
+}
+
 #else
 
 struct alignas(64) EmulatedTiles {
@@ -86,6 +92,8 @@ inline void zero_tile() {
   __builtin_memset(rows_of(Tile), 0, tile_height * tile_row_bytes);
 }
 
+#ifdef ANYCONV_BF16
+
 __attribute__((noinline)) inline void emulate_multiply(int c, int a, int b) {
   const auto &left = rows_of(a), &right = rows_of(b);
   auto& sums = rows_of(c);
@@ -106,6 +114,26 @@ __attribute__((noinline)) inline void emulate_multiply(int c, int a, int b) {
 template <int C, int A, int B>
 inline void multiply_tiles() {
   emulate_multiply(C, A, B);
+}
+
+#endif
+
+__attribute__((noinline)) inline void emulate_byte_multiply(int c, int a, int b) {
+  const auto &left = rows_of(a), &right = rows_of(b);
+  for (int m = 0; m < tile_height; ++m) {
+    unsigned sums[tile_row_bytes / 4];
+    __builtin_memcpy(sums, rows_of(c)[m], sizeof sums);
+    for (int k = 0; k < tile_row_bytes; ++k) {
+      for (int n = 0; n < tile_row_bytes / 4; ++n)
+        sums[n] += left[m][k] * static_cast<signed char>(right[k / 4][4 * n + k % 4]);
+    }
+    __builtin_memcpy(rows_of(c)[m], sums, sizeof sums);
+  }
+}
+
+template <int C, int A, int B>
+inline void multiply_byte_tiles() {
+  emulate_byte_multiply(C, A, B);
 }
 
 #endif

@@ -7,6 +7,7 @@
 #include <random>
 #include <string>
 
+#include "microkernels/int8.h"
 #include "runtime/loops.h"
 #include "runtime/segment.h"
 
@@ -40,6 +41,7 @@ class Rig {
   Rig(const Target& target, unsigned seed) : target(target), random_(seed) {}
 
   const Target target;
+  const Int8Gemm* int8 = nullptr;
 
   Index between(Index low, Index high) { return low + random_() % (high - low + 1); }
   Index one_of(std::initializer_list<Index> choices) { return choices.begin()[random_() % choices.size()]; }
@@ -58,6 +60,17 @@ class Rig {
     return {add_slot(block.data(), block.size()), StorageType::bfloat16, tensor.view.shape, tensor.view.strides};
   }
 
+  // A copy with the same strides, as int8, uint8 or int32. What lies between the elements is all ones.
+  View whole(const Tensor& tensor, StorageType type) {
+    const Index size = sizes_[tensor.view.address.slot] / sizeof(float) * size_of(type);
+    Byte* block = byte_blocks_.emplace_back(size, 255).data();
+    tensor.for_each([&](const Odometer& at, float value) {
+      const auto bits = static_cast<std::int32_t>(value);
+      std::memcpy(block + at.offset(tensor.view.strides) * size_of(type), &bits, size_of(type));
+    });
+    return {add_slot(block, size), type, tensor.view.shape, tensor.view.strides};
+  }
+
   View stored_as(StorageType type, const Tensor& tensor) {
     return type == StorageType::bfloat16 ? rounded(tensor) : tensor.view;
   }
@@ -66,7 +79,11 @@ class Rig {
   Tensor read(const View& view) {
     const Tensor copy = dense(view.shape);
     copy.for_each([&](const Odometer& at, float& value) {
-      value = load_as_float(slots_[view.address.slot], view.type, at.offset(view.strides));
+      const char* data = slots_[view.address.slot];
+      const Index offset = at.offset(view.strides);
+      value = view.type == StorageType::uint8   ? static_cast<Byte>(data[offset])
+              : view.type == StorageType::int32 ? reinterpret_cast<const std::int32_t*>(data)[offset]
+                                                : load_as_float(data, view.type, offset);
     });
     return copy;
   }
@@ -113,6 +130,7 @@ class Rig {
 
   std::mt19937 random_;
   std::deque<std::vector<Bf16>> bf16_blocks_;
+  std::deque<std::vector<Byte>> byte_blocks_;
   std::vector<Index> sizes_;
   std::deque<std::vector<float>> blocks_;
   std::vector<char*> slots_;
@@ -137,7 +155,7 @@ struct Test {
   void (*body)(Rig&);
 };
 
-std::vector<Test> bf16_tests(), conv_tests(), depth_first_tests(), elementwise_tests(), indexing_tests(),
+std::vector<Test> bf16_tests(), conv_tests(), depth_first_tests(), elementwise_tests(), indexing_tests(), int8_tests(),
     matmul_tests(), microkernel_tests(), pool_tests(), segment_tests(), thread_pool_tests();
 
 }  // namespace anyconv::test

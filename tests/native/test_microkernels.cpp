@@ -32,6 +32,11 @@ void features_need_the_processor_and_the_system(Rig&) {
   expect(decodes({0, 0, amx_bf16 | amx_tile, 0, 0x600e7}, {"amx_bf16"}), "Sapphire Rapids has AMX");
   expect(decodes({0, 0, amx_bf16 | amx_tile, 0, 0x200e7}, {}), "AMX needs its tiles saved");
   expect(decodes({0, 0, amx_bf16, 0, 0x600e7}, {}), "AMX-BF16 needs AMX-TILE");
+
+  constexpr std::uint32_t avx512_vnni = 0x800, avx_vnni = 0x10, amx_int8 = 0x2000000;
+  expect(decodes({0, 0, 0, 0, 0xe7, avx512_vnni}, {"avx512_vnni"}), "Cascade Lake has AVX-512 VNNI");
+  expect(decodes({0, 0, 0, avx_vnni, 0x07, avx512_vnni}, {"avx_vnni"}), "AVX-VNNI needs only the YMM registers");
+  expect(decodes({0, 0, amx_int8 | amx_tile, 0, 0x600e7}, {"amx_int8"}), "AMX-INT8 has a flag of its own");
 }
 
 void one_missing_feature_rules_a_record_out(Rig&) {

@@ -1,0 +1,160 @@
+#include "int8/stages.h"
+
+#include <cstring>
+
+namespace anyconv::int8 {
+namespace {
+
+constexpr bool is_byte(float value) { return value >= 0 && value <= 255; }
+
+}  // namespace
+
+Image checked_image(const View& view) {
+  const Image image = image_of(view);
+  require(image.channel_stride == 1 && image.evenly_spaced(), "this image must be channels-last");
+  return image;
+}
+
+Address checked_scalar(const View& view) {
+  require(view.type == StorageType::float32 && view.size() == 1, "a scale or zero point must be one float32");
+  return view.address;
+}
+
+Stages::Stages(const Target& target, const ByteKernels& kernels, const std::vector<Stage>& stages, StorageType source,
+               Index source_stride, const View& output, Step& step)
+    : image(checked_image(output)),
+      kernels_(kernels),
+      shape_(output.shape),
+      stride_(std::min(image.channels, int8_block::width)),
+      bytes_(step.task_scratch.reserve<Byte>(int8_block::rows * stride_)),
+      floats_(step.task_scratch.reserve<float>(int8_block::rows * stride_)) {
+  Rows block{nullptr, source_stride, source};
+  for (const Stage& stage : stages) {
+    prepare(target, stages_.emplace_back(Prepared{stage, {}, StorageType::uint8, {}}), block, step);
+    block = {nullptr, stride_, stages_.back().result};
+    cycles_per_element_ += 4.0 / target.kernels.lanes;
+  }
+  require(block.type == output.type, "the last stage must give the output's type");
+  step.writes(output);
+}
+
+void Stages::add_operand(const View& view, Prepared& to, Step& step) {
+  require(view.shape == shape_, "an operand must be broadcast to the output's shape");
+  const Image& operand = to.operands.emplace_back(image_of(view));
+  require(operand.row_stride == operand.width * operand.pixel_stride, "an operand's pixels must be evenly spaced");
+  splits_samples_ = splits_samples_ || !operand.evenly_spaced();
+  step.reads(view);
+}
+
+void Stages::prepare(const Target& target, Prepared& prepared, Rows from, Step& step) {
+  if (const auto* rescale = std::get_if<Rescale>(&prepared.stage)) {
+    require(from.type == StorageType::uint8 || from.type == StorageType::int32, "only integers can be rescaled");
+    for (const View& view : {rescale->factor, rescale->offset}) {
+      add_operand(view, prepared, step);
+      const Image& operand = prepared.operands.back();
+      const bool is_one_pixel = image.height * image.width == 1;
+      require(view.type == StorageType::float32 && (operand.pixel_stride == 0 || is_one_pixel) &&
+                  (operand.channel_stride == 0 || operand.channel_stride == 1),
+              "coefficients are float32, and contiguous along the channels");
+      splits_samples_ = splits_samples_ || (image.batch > 1 && operand.batch_stride != 0);
+    }
+    if (const auto& addend = rescale->addend) {
+      require(addend->type == StorageType::uint8 || addend->type == StorageType::float32, "an addend has a wrong type");
+      checked_image(*addend);
+      add_operand(*addend, prepared, step);
+    }
+    require(
+        is_byte(rescale->zero) && is_byte(rescale->addend_zero) &&
+            (!rescale->out_zero || (is_byte(*rescale->out_zero) && is_byte(rescale->low) && is_byte(rescale->high))),
+        "zero points and bounds must be bytes");
+    prepared.result = rescale->out_zero ? StorageType::uint8 : StorageType::float32;
+  } else if (const auto* quantize = std::get_if<Quantize>(&prepared.stage)) {
+    require(from.type == StorageType::float32, "only float32 can be quantized");
+    for (const View& view : {quantize->scale, quantize->zero}) checked_scalar(view), step.reads(view);
+  } else if (const auto* lookup = std::get_if<Lookup>(&prepared.stage)) {
+    require(from.type == StorageType::uint8, "only bytes can be looked up");
+    checked_vector(lookup->table, 256, StorageType::uint8);
+    step.reads(lookup->table);
+  } else {
+    const auto& [program, operands] = std::get<Interpret>(prepared.stage);
+    require(from.type == StorageType::float32 && program.results.size() == 1, "a program maps float32 to one result");
+    program.check(operands.size() + 1);
+    std::vector<avx::BlockLayout> layouts{{from.type, from.stride, 1}};
+    for (const View& view : operands) {
+      require(can_load(view.type), "a program cannot read this type");
+      add_operand(view, prepared, step);
+      layouts.push_back({view.type, prepared.operands.back().pixel_stride, prepared.operands.back().channel_stride});
+    }
+    prepared.interpreter.emplace(target, program, layouts, int8_block::rows, stride_, operands, step.task_scratch);
+    prepared.result = StorageType::float32;
+  }
+}
+
+char* Stages::Piece::in(const Image& operand) const {
+  const Index offset = sample * operand.batch_stride + pixel * operand.pixel_stride + channel * operand.channel_stride;
+  return context.data<char>(operand.address) + offset * size_of(operand.type);
+}
+
+void Stages::run(const Context& context, Rows block, Range pixels, Range channels, char* scratch) const {
+  const Index area = image.height * image.width;
+  for (Index first = pixels.begin; first < pixels.end;) {
+    const Index sample = splits_samples_ ? first / area : 0;
+    const Index end = splits_samples_ ? std::min(pixels.end, (sample + 1) * area) : pixels.end;
+    const Piece piece{context, sample, first - sample * area, end - first, channels.begin, channels.size(), scratch};
+    const Rows output = rows_of(context, image, first, channels.begin);
+    const Index element = size_of(block.type);
+    Rows in{static_cast<char*>(block.data) + (first - pixels.begin) * block.stride * element, block.stride, block.type};
+    for (Index row = 0; stages_.empty() && row < piece.rows; ++row) {
+      std::memcpy(static_cast<char*>(output.data) + row * output.stride * element,
+                  static_cast<char*>(in.data) + row * in.stride * element, piece.columns * element);
+    }
+    for (const Prepared& stage : stages_) {
+      void* between = stage.result == StorageType::uint8 ? static_cast<void*>(bytes_.in(scratch)) : floats_.in(scratch);
+      const Rows out = &stage == &stages_.back() ? output : Rows{between, stride_, stage.result};
+      run(stage, in, out, piece);
+      in = out;
+    }
+    first = end;
+  }
+}
+
+void Stages::run(const Prepared& prepared, Rows in, Rows out, const Piece& piece) const {
+  const std::vector<Image>& operands = prepared.operands;
+  if (const auto* stage = std::get_if<Rescale>(&prepared.stage)) {
+    const auto coefficients = [&](const Image& operand) {
+      return Coefficients{reinterpret_cast<const float*>(piece.in(operand)), operand.channel_stride};
+    };
+    const Rows addend =
+        stage->addend ? Rows{piece.in(operands[2]), operands[2].pixel_stride, operands[2].type} : Rows{};
+    kernels_.rescale({in, addend, out, piece.rows, piece.columns, coefficients(operands[0]), coefficients(operands[1]),
+                      stage->zero, stage->addend_zero, stage->out_zero.value_or(0), stage->addend_factor, stage->low,
+                      stage->high});
+  } else if (const auto* quantize = std::get_if<Quantize>(&prepared.stage)) {
+    kernels_.quantize(in, out, piece.rows, piece.columns, *piece.context.data(quantize->scale.address),
+                      zero_point(*piece.context.data(quantize->zero.address)));
+  } else if (const auto* lookup = std::get_if<Lookup>(&prepared.stage)) {
+    kernels_.look_up(in, out, piece.rows, piece.columns, piece.context.data<Byte>(lookup->table.address));
+  } else {
+    interpret(prepared, in, out, piece);
+  }
+}
+
+void Stages::interpret(const Prepared& prepared, Rows in, Rows out, const Piece& piece) const {
+  avx::Interpreter::Frame frame(*prepared.interpreter, piece.scratch);
+  const avx::BlockLayout layout{StorageType::float32, out.stride, 1};
+  const Index together = prepared.interpreter->block_rows();
+  for (Index row = 0; row < piece.rows; row += together) {
+    const Index rows = std::min(together, piece.rows - row);
+    frame.locate(0, reinterpret_cast<char*>(static_cast<float*>(in.data) + row * in.stride));
+    for (std::size_t i = 0; i < prepared.operands.size(); ++i) {
+      const Image& operand = prepared.operands[i];
+      frame.locate(i + 1, piece.in(operand) + row * operand.pixel_stride * size_of(operand.type));
+    }
+    char* result = reinterpret_cast<char*>(static_cast<float*>(out.data) + row * out.stride);
+    frame.place(0, result, layout, rows, piece.columns);
+    frame.evaluate(rows, piece.columns);
+    frame.store(0, result, layout);
+  }
+}
+
+}  // namespace anyconv::int8

@@ -1,0 +1,46 @@
+// Packed int8 weights: panels of filters in the order in which a micro-kernel reads them.
+//
+// With w and z a weight and its zero point as signed bytes, and x and y an operand and its zero point, a sum is
+//   Σ (x - y)(w - z) = Σ x w - y Σ (w - z) - z Σ x.
+// So the panels are followed by each filter's Σ (w - z) and its z; and if any z is not 0, by a panel of ones for Σ x.
+#pragma once
+
+#include "int8/int8.h"
+
+namespace anyconv::int8 {
+
+struct PackedWeights {
+  PackedWeights(const Int8Gemm& gemm, const Filters& filters);
+
+  bool is_depthwise;
+  // Narrow groups are merged into one whose weights are block-diagonal, so that they fill a vector.
+  Index merged, groups, filters, channels;
+  Index pixel_size;  // the channels, rounded up as they are staged
+  // The depth is made of segments, whose operands are contiguous: a kernel row, or under dilation one tap.
+  Index segments, segment_taps, segment_depth;
+  Index nr, kr, padded_filters;
+  std::vector<int> zeros;  // of each filter, or none if all are 0
+
+  Index depth() const { return segments * segment_depth; }
+  // In bytes. A filter is counted within its group, and must be the first of a panel.
+  Index offset(Index group, Index filter) const { return (group * padded_filters + filter) * depth(); }
+  Index ones_offset() const { return offset(groups, 0); }
+  Index totals_offset() const { return round_up(ones_offset() + (zeros.empty() ? 0 : ones() * depth()), cache_line); }
+  Index zeros_offset() const { return totals_offset() + groups * padded_filters * sizeof(std::int32_t); }
+  Index size() const { return zeros_offset() / sizeof(std::int32_t) + groups * padded_filters; }
+  Index ones() const { return is_depthwise ? int8_block::width : nr; }  // how many filters are all ones
+
+  // Checks a convolution's operands, and tells `step` of them.
+  void declare(const ConvDescriptor& conv, const Filters& source, const View& packed, const View& zero,
+               Step& step) const;
+  // What the sums of some filters start from, for a zero point as an operand.
+  void initial_sums(const std::int8_t* packed, Index group, Range own, int zero, std::int32_t* to) const;
+  const std::int32_t* zeros_in(const std::int8_t* packed, Index group) const {
+    return reinterpret_cast<const std::int32_t*>(packed + zeros_offset()) + group * padded_filters;
+  }
+};
+
+StepPtr depthwise(const Target& target, const Int8Gemm& gemm, const ConvDescriptor& conv, const Filters& filters,
+                  const View& packed, const View& zero, const std::vector<Stage>& stages);
+
+}  // namespace anyconv::int8
