@@ -2,8 +2,8 @@
 
 It counts its kernels in `tally` by (algorithm, engine), and anything else by a phrase.
 
-A side is a module like host.py, with `FULL`, `required`, `problems`, `engines`, `claims`, `compute`, `precision` and
-`tolerance`.
+A side is a module like host.py, with `FULL`, `required`, `problems`, `engines`, `quantized_engines`, `claims`,
+`compute`, `precision` and `tolerance`.
 """
 
 import copy
@@ -26,6 +26,7 @@ from arena_checking import checked_arenas
 from backends.cpu.rig import is_fast_algorithm
 from differential import torch_graphs
 from onnx_oracle import runtime
+from quantized_graphs import integer_convolution, quantized_graph
 from random_graphs import assert_agree, random_graph
 from torch_oracle import assert_close, normal
 
@@ -142,7 +143,20 @@ def check_gradients(side, seed, tally):
                 tally["gradients on a kink"] += 1
 
 
-KINDS = {"kernels": check_kernels, "graphs": check_graph, "gradients": check_gradients}
+def check_quantized(side, seed, tally):
+    """A quantized graph against ONNX Runtime, and integer sums against float64 PyTorch. Every bit must agree."""
+    graph, x = quantized_graph(seed)
+    cases = [(graph, x, runtime(graph)(x)), integer_convolution(seed)]
+    for name, engine in side.quantized_engines(np.random.default_rng(seed)).items():
+        for model, x, expected in cases:
+            with _during(name, engine.identity), nullcontext() if seed % 2 else checked_arenas():
+                session = ac.Session(model, _DeviceOf(engine))
+                for ours, theirs in zip(several(session.run(x)), several(expected), strict=True):
+                    np.testing.assert_array_equal(ours, theirs, strict=True)
+                tally.update((row.op, name) for row in session.explain(x) if row.algorithm == name)
+
+
+KINDS = {"kernels": check_kernels, "graphs": check_graph, "gradients": check_gradients, "quantized": check_quantized}
 
 
 def run(side, kind, deadline, seeds):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+from anyconv.backends.cpu import int8, native
 from anyconv.backends.cpu.engine import HostEngine
 from backends.cpu import rig
 from differential.problems import random_problems
@@ -13,9 +14,10 @@ _engine = functools.cache(HostEngine)
 _TILED = [*(f"winograd F({m},3)" for m in (2, 4, 6)), *(f"fft {n}x{n}" for n in (8, 16, 32))]
 _EVERY_PASS = ["tinycnn im2col", "avx direct", "avx gemm", "avx depthwise", *(f"nnpack {name}" for name in _TILED)]
 _IMAGE_PASSES = [*_EVERY_PASS, "avx narrow groups", "avx columns", *(f"nnpack {name} shared" for name in _TILED)]
+_CACHES = [None, 2 << 10, 16 << 10, 128 << 10]
 _POOLS = ("max_pool", "max_pool_grad", "avg_pool", "avg_pool_grad")
 
-FULL = {"kernels": 20_000, "graphs": 2_000, "gradients": 1_000}
+FULL = {"kernels": 20_000, "graphs": 2_000, "gradients": 1_000, "quantized": 1_000}
 _FLOAT32 = {
     "kernels": [
         "conv avx dot",
@@ -45,6 +47,8 @@ _BF16 = {
 
 def required(kind, engine):
     """What a full run must have met on the engine of this name."""
+    if kind == "quantized":
+        return [op.name for op in int8.PRIMITIVES]
     tables = [_BF16] if engine.endswith(" bf16") else [_FLOAT32, _SPLIT] if engine in SPLIT_SETS else [_FLOAT32]
     return [row for table in tables for row in table.get(kind, ())]
 
@@ -56,10 +60,17 @@ def engines(rng, only_float32=False):
     """By name. A cache far smaller than any real one makes small images take the paths of large ones."""
     kinds = {isa: (isa, False) for isa in FLOAT32_SETS}
     kinds |= {} if only_float32 else {f"{isa} bf16": (isa, True) for isa in BF16_SETS}
-    caches = [None, 2 << 10, 16 << 10, 128 << 10]
     return {
-        name: _engine(isa, int(rng.integers(1, 8)), caches[rng.integers(4)], allows_bf16=allows_bf16)
+        name: _engine(isa, int(rng.integers(1, 8)), _CACHES[rng.integers(4)], allows_bf16=allows_bf16)
         for name, (isa, allows_bf16) in kinds.items()
+    }
+
+
+def quantized_engines(rng):
+    """One for each int8 micro-kernel."""
+    return {
+        gemm.name: _engine(gemm.instruction_set.name, int(rng.integers(1, 8)), _CACHES[rng.integers(4)], int8_gemm=gemm)
+        for gemm in native.int8_gemms()
     }
 
 

@@ -61,7 +61,7 @@ def _required():
         yield from (f"{op} libdnn gemm {tile} on bfloat16" for op in ("conv", "conv_weight_grad") for tile in tiles)
 
 
-FULL = {"kernels": 1_000, "graphs": 200, "gradients": 100}
+FULL = {"kernels": 1_000, "graphs": 200, "gradients": 100, "quantized": 50}
 
 
 def required(kind, engine):
@@ -70,6 +70,11 @@ def required(kind, engine):
 
 def engines(rng, only_float32=False):
     return {"opencl": _engine(pick(rng, "fp32", *(["small"] if only_float32 else _LIMITS)))}
+
+
+def quantized_engines(rng):
+    """They compute in float32."""
+    return engines(rng, only_float32=True)
 
 
 def _resized(rng, window, may_ceil=False):

@@ -32,6 +32,7 @@ from .lowering.step_merging import merge_steps
 from .lowering.weight_subgraph import WeightSubgraph
 from .passes.epilogues import expose_epilogues
 from .passes.fusion import fuse
+from .passes.int8 import lower_to_integers
 from .passes.precision import assign_storage_types, for_gradients
 from .passes.rewriting import expand
 from .verification.verifier import Verification
@@ -42,7 +43,7 @@ def _compile(computation: Computation, placement: Placement) -> Plan:
     engines, changing = [placement.engine(target) for target in placement.targets], computation.changing
 
     # Work on weights alone is compiled once, for the plans of all input sizes.
-    on_weights, graph = weight_subgraph.split(computation.nodes, computation.results, changing)
+    on_weights, graph = weight_subgraph.split(_with_integers(computation, placement), computation.results, changing)
     weights = _shared_weight_subgraph(on_weights, placement, engines)
 
     # Graph to graph.
@@ -88,6 +89,12 @@ def _compile(computation: Computation, placement: Placement) -> Plan:
     )
 
 
+def _with_integers(computation: Computation, placement: Placement) -> Sequence[Node]:
+    if computation.has_gradients or not placement.runs_integers:
+        return computation.nodes
+    return lower_to_integers(computation.nodes, computation.results, computation.changing)
+
+
 def _overflow_check(
     computation: Computation, placement: Placement, entries: Sequence[Entry]
 ) -> OverflowCheck[Plan] | None:
@@ -116,7 +123,7 @@ def placement_for(computation: Computation, placement: Placement) -> Placement:
 def choose(computation: Computation, placement: Placement) -> tuple[Graph, Container[Edge], dict[Node, Choice]]:
     """Selection alone, as for dense weights: the graph that backends see, its static edges, and who computes what."""
     placement, changing = placement_for(computation, placement), computation.changing
-    graph = expand(Graph(computation.nodes, computation.results), placement.runs_whole)
+    graph = expand(Graph(_with_integers(computation, placement), computation.results), placement.runs_whole)
     graph = expose_epilogues(fuse(graph, graph.static_edges(changing)))
     static = graph.static_edges(changing)
     return graph, static, select(graph, static, placement)

@@ -24,7 +24,7 @@ class Primitive:
     vjp(node, *output_grads), the vector-Jacobian product, gives an Edge or None for each input. Unused ones are pruned.
     evaluate(*arrays, **attrs) computes it in NumPy, for constant folding.
     expand(*inputs, **attrs) decomposes it into other primitives, after autodiff, so that it needs no kernel.
-    On constants it happens at once, so that they fold.
+    On constants it happens at once, so that they fold; but not if `folds` is False.
     flops(node) counts the arithmetic of the direct algorithm.
     """
 
@@ -34,6 +34,7 @@ class Primitive:
     evaluate: Callable[..., Any] | None = None
     expand: Callable[..., Edge | Sequence[Edge]] | None = None
     flops: Callable[[Node], int] | None = None
+    folds: bool = True
 
     def __call__(self, *inputs: Edge, **attrs: Any) -> Edge:
         return self.apply(*inputs, **attrs)[0]
@@ -56,7 +57,7 @@ class Primitive:
                 require_constant(tape.origin, math.prod(shape), dtype, *arrays)
                 with np.errstate(all="ignore"):
                     return (Constant(np.asarray(self.evaluate(*arrays, **attrs), dtype)),)
-        if is_known and self.expand is not None:
+        if is_known and self.expand is not None and self.folds:
             expanded = self.expand(*inputs, **attrs)
             return (expanded,) if isinstance(expanded, Edge) else tuple(expanded)
         outputs = tuple(starmap(Edge, specs))

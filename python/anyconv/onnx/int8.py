@@ -16,7 +16,8 @@ import numpy as np
 
 from ..errors import ShapeError
 from ..graph import FLOAT, Array, Constant, Edge, Tape
-from ..ops.operators.quantization import whole_steps
+from ..ops.operators.casts import converted
+from ..ops.operators.quantization import dequantize, whole_steps
 from .network import Call, Network
 
 _TYPES = (np.dtype(np.int8), np.dtype(np.int32))
@@ -58,7 +59,8 @@ def master_weights(network: Network, recorded: Container[str]) -> dict[str, Edge
         are_alike = all((call.op, call.inputs, call.attrs) == (first.op, first.inputs, first.attrs) for call in others)
         if _is_symmetric(first, name, network.stored) and are_alike:
             with Tape().active(), suppress(ShapeError):
-                masters[name] = first.apply(first.operands(network.stored))[first.outputs[0]]
+                steps, scale, *_ = (network.stored[each] for each in first.inputs)
+                masters[name] = dequantize(converted(steps, FLOAT), scale, **first.attrs)
     return masters
 
 

@@ -1,10 +1,11 @@
 import pytest
 
-from anyconv.backends.cpu import host_engine, instruction_sets
-from anyconv.backends.cpu.isa import microkernels
+from anyconv.backends.cpu import host_engine, instruction_sets, native
+from anyconv.backends.cpu.isa import choose_int8_gemm, microkernels
 from anyconv.errors import Error
 
 X86 = ("amx", "avx512_bf16", "avx512", "avx2", "generic")
+INT8_X86 = ("amx", "avx512_vnni", "avx512", "avx_vnni", "avx2", "generic")
 
 # Lanes, and the register tile's rows and columns.
 TILES = {"generic": (4, 6, 8), "generic16": (16, 6, 64), "avx2": (8, 6, 16), "avx512": (16, 6, 64), "neon": (4, 6, 16)}
@@ -30,7 +31,14 @@ def test_the_environment_sets_the_defaults(monkeypatch):
 def test_a_limit_that_the_machine_does_not_reach_gives_the_best_below_it(monkeypatch, allowed):
     monkeypatch.setenv("ANYCONV_MAX_ISA", allowed[0])
     best = next(name for name in allowed if name in instruction_sets())
-    assert host_engine() is host_engine(isa=best)
+    assert host_engine().identity == host_engine(isa=best).identity
+
+
+@pytest.mark.parametrize("allowed", [INT8_X86[first:] for first in range(len(INT8_X86))])
+def test_the_limit_also_caps_the_int8_kernels(monkeypatch, allowed):
+    monkeypatch.setenv("ANYCONV_MAX_ISA", allowed[0])
+    available = [gemm.name for gemm in native.int8_gemms()]
+    assert choose_int8_gemm(None).name == next(f"{name}_int8" for name in allowed if f"{name}_int8" in available)
 
 
 @pytest.mark.parametrize(

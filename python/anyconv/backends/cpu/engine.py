@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...errors import DeviceError
-from ...graph import HOST, Block
+from ...graph import HOST, Block, Primitive
 from ...ops import primitives
 from ...ops.primitives.normalization import MOMENTS, NORMALIZE, SOFTMAX
 from ..engine import Address, Engine, Event, Segment, Step
-from ..implementation import BackendType
+from ..implementation import BackendType, Implementation
 from ..precisions import PRECISIONS
 from ..storage_types import BFLOAT16
 from ..view import Buffer, View
-from . import native
+from . import int8, native
 from .conv.amx import Conv2dAmxOp
 from .conv.avx import Conv2dAvxOp
 from .conv.nnpack import Conv2dNNPackOp
@@ -24,7 +24,7 @@ from .cores import core_of
 from .cost_model import CostModel
 from .elementwise import MapAvxOp, MapTinyOp, UniformTinyOp, prepare_copy
 from .indexing import IndexingTinyOp
-from .isa import choose_instruction_set, microkernels
+from .isa import choose_instruction_set, choose_int8_gemm, microkernels
 from .kernel import Kernel, Linker
 from .matmul import MatmulAmxOp, MatmulAvxOp, MatmulTinyOp
 from .normalization import MomentsAvxOp, NormalizeAvxOp, SoftmaxAvxOp
@@ -87,16 +87,25 @@ class HostEngine(Engine):
     copy_backend = BackendType.AVX
 
     def __init__(
-        self, instruction_set: str, threads: int, cache_bytes: int | None = None, *, allows_bf16: bool = False
+        self,
+        instruction_set: str,
+        threads: int,
+        cache_bytes: int | None = None,
+        *,
+        allows_bf16: bool = False,
+        int8_gemm: native.Int8Gemm | None = None,
     ) -> None:
         """`cache_bytes` stands in for the size of a core's L2 cache."""
         kernels, core = microkernels()[instruction_set], core_of(*native.processor_model())
         self.costs = CostModel(kernels, core, threads, cache_bytes or native.cache_bytes(), allows_bf16)
         name = f"{instruction_set}, bf16" if self.costs.uses_bf16 else kernels.float32.instruction_set.name
         self.identity = f"{native.processor_name()}, {name}, {threads} thread{'s' * (threads > 1)}"
-        self.implementations = {
+        implementations: dict[Primitive, Sequence[Implementation]] = {
             primitive: [entry(self.costs) for entry in entries] for primitive, entries in _IMPLEMENTATIONS.items()
         }
+        if int8_gemm is not None:
+            implementations |= dict.fromkeys(int8.PRIMITIVES, (int8.Int8Op(self.costs, int8_gemm),))
+        self.implementations = implementations
 
     def copy(self, source: View, destination: View) -> Kernel:
         return Kernel(prepare_copy)
@@ -121,4 +130,6 @@ def host_engine(*, threads: int | None = None, isa: str | None = None, precision
         cores if threads is None else choose_threads(threads),
         PRECISIONS[precision].activations is BFLOAT16,
     )
-    return _cached_engine(choose_instruction_set(isa), threads, allows_bf16=allows_bf16)
+    return _cached_engine(
+        choose_instruction_set(isa), threads, allows_bf16=allows_bf16, int8_gemm=choose_int8_gemm(isa)
+    )

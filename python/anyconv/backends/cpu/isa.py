@@ -10,7 +10,10 @@ from ...errors import DeviceError
 from . import native
 
 # The values of ANYCONV_MAX_ISA. Each allows those before it in its row.
-_LEVELS = [("generic", "avx2", "avx512", "avx512_bf16", "amx"), ("generic", "neon")]
+_LEVELS = [
+    ("generic", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx"),
+    ("generic", "neon", "neon_dot", "neon_i8mm"),
+]
 
 
 class Microkernels(NamedTuple):
@@ -51,3 +54,12 @@ def choose_instruction_set(requested: str | None) -> str:
             return [name for name in levels[: levels.index(limit)] if name in available][-1]
     names = dict.fromkeys(name for levels in _LEVELS for name in levels)
     raise DeviceError(f'ANYCONV_MAX_ISA must be one of {", ".join(names)}, got "{given}".')
+
+
+def choose_int8_gemm(requested: str | None) -> native.Int8Gemm | None:
+    """The fastest int8 micro-kernel of the chosen instruction set, within the same limit. Plain NEON has none."""
+    base = microkernels()[choose_instruction_set(requested)].float32.instruction_set.name
+    limit = requested or os.environ.get("ANYCONV_MAX_ISA", "").lower()
+    beyond = {f"{name}_int8" for levels in _LEVELS if limit in levels for name in levels[levels.index(limit) + 1 :]}
+    allowed = [gemm for gemm in native.int8_gemms() if gemm.instruction_set.name == base and gemm.name not in beyond]
+    return allowed[-1] if allowed else None

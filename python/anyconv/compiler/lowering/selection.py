@@ -10,6 +10,7 @@ from ...backends import BackendType, Claim, Engine, Refusal, Settings, Target, p
 from ...errors import UnsupportedError
 from ...graph import Edge, Graph, Node, Pin
 from ...ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD, MAP
+from ...ops.primitives.quantization import INT8_CONV
 from ...ops.primitives.scan import LOOP_END, LOOP_START
 from ...ops.primitives.views import ASSEMBLE, VIEWS
 from .. import tuning_files
@@ -38,6 +39,13 @@ class Placement:
         if target not in self._engines:  # counting the host's usable cores takes a millisecond
             self._engines[target] = target.engine(self.settings)
         return self._engines[target]
+
+    @property
+    def runs_integers(self) -> bool:
+        """Whether the first device has integer kernels. A session that names a backend gets that one's, in float."""
+        target = self.targets[0]
+        entries = self.engine(target).implementations.get(INT8_CONV, ()) if self.backend is None else ()
+        return any(entry.backend in target.backends for entry in entries)
 
     def runs_whole(self, node: Node) -> bool:
         """Whether the first device has a kernel for a node that could otherwise be expanded."""

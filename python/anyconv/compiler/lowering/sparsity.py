@@ -9,6 +9,7 @@ import numpy as np
 
 from ...graph import Array, Constant, Edge, Graph, State
 from ...graph.state import held_value
+from ...ops.primitives.quantization import QUANTIZE
 from ...ops.primitives.scalar import MUL, ROUND
 from ...ops.primitives.views import VIEWS
 from ...system.forking import cached_property
@@ -39,7 +40,7 @@ class SparseWeights:
         node, zeros = self._graph.prev(edge), np.zeros((), bool)
         if isinstance(edge, (Constant, State)) and edge not in self._changing:
             zeros = (edge.array if isinstance(edge, Constant) else held_value(edge).peek()) == 0
-        elif node is not None and ROUND in (node.op, node.op.expand):  # quantization leaves zeros all over
+        elif node is not None and node.op in (ROUND, QUANTIZE):  # quantization leaves zeros all over
             zeros = np.random.default_rng(0).random(edge.shape, np.float32) < 0.01
         elif node is not None and node.op in VIEWS and node.op.evaluate and depth:
             zeros = node.op.evaluate(self._zeros(node.inputs[0], depth - 1, known), **node.attrs)

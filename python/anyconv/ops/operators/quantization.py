@@ -1,7 +1,7 @@
 """Quantization: QuantizeLinear, DequantizeLinear, and the integer convolutions and matmuls.
 
-All but ConvInteger and MatMulInteger compute on whole numbers in float32, on the usual kernels. The integer types
-between two such operators are exact casts, which the compiler skips.
+All are spelled with QUANTIZE and DEQUANTIZE around float primitives, from which compiler/passes/int8 makes integer
+ones. The integer types between two such operators are exact casts, which the compiler skips.
 """
 
 from __future__ import annotations
@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import FLOAT, DType, Edge, operator, shape_error, unsupported
+from ...graph import FLOAT, Constant, DType, Edge, operator, shape_error, unsupported
 from ...graph import axis as from_front
 from ..primitives import CONV
 from ..primitives.indexing import resized
 from ..primitives.integers import EXACT_CONV, EXACT_MATMUL
-from ..primitives.scalar import EQUAL, MAXIMUM, MINIMUM, ROUND, WHERE, function, number
+from ..primitives.quantization import DEQUANTIZE, QUANTIZE, dequantized
+from ..primitives.scalar import EQUAL, MAXIMUM, MINIMUM, WHERE, number
 from ..primitives.views import along, broadcast, reshape, take
 from .casts import converted, narrowed
 from .checks import require_float
@@ -25,10 +26,6 @@ from .linear import matmul, multiply
 from .reductions import largest, smallest
 
 _UINT8, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
-_LARGEST_INT32_IN_FLOAT = 2**31 - 128
-
-# Lets the gradient through, so that the float layers before it still train.
-_QUANTIZE = function("quantize", np.rint, lambda grad, y, x: grad, expand=ROUND)
 
 
 def _spread(values: Edge, x: Edge, axis: int, block_size: int = 0) -> Edge:
@@ -47,22 +44,23 @@ def _spread(values: Edge, x: Edge, axis: int, block_size: int = 0) -> Edge:
     return take(repeated, along(repeated.shape, index, range(size)))
 
 
-def _centered(x: Edge, zero: Edge | None, axis: int = 0, block_size: int = 0) -> Edge:
-    floats = converted(x, FLOAT)
-    return floats if zero is None else floats - _spread(converted(zero, FLOAT), x, axis, block_size)
+def _dequantized(x: Edge, scale: Edge, zero: Edge | None) -> Edge:
+    """A constant is folded, unless it could be the weight of an integer kernel."""
+    origin = number(0) if zero is None else converted(zero, FLOAT)
+    if not isinstance(x, Constant):
+        return DEQUANTIZE(converted(x, FLOAT), scale, origin, dtype=x.dtype)
+    is_weight = x.dtype.itemsize == 1 and x.ndim > 1 and x.array.size > 1
+    return (DEQUANTIZE if is_weight else dequantized)(x, scale, origin, dtype=x.dtype)
 
 
-def _saturated(steps: Edge, zero: Edge | None, dtype: DType) -> Edge:
+def _centered(x: Edge, zero: Edge | None, axis: int = 0) -> Edge:
+    return _dequantized(x, number(1), None if zero is None else _spread(zero, x, axis))
+
+
+def _quantized(x: Edge, scale: Edge, zero: Edge | None, dtype: DType) -> Edge:
     if dtype.kind not in "iu" or dtype.itemsize > 2:
         raise unsupported(f"quantizes to {dtype}; only integers of 8 and 16 bits are supported.")
-    whole = _QUANTIZE(steps) if zero is None else _QUANTIZE(steps) + converted(zero, FLOAT)
-    return narrowed(_clamped(whole, dtype), dtype)
-
-
-def _clamped(whole: Edge, dtype: DType) -> Edge:
-    low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, _LARGEST_INT32_IN_FLOAT)
-    # Not CLIP, whose gradient stops at the bounds, where a zero point of 0 puts all small values.
-    return MINIMUM(MAXIMUM(whole, number(low)), number(high))
+    return narrowed(QUANTIZE(x, scale, number(0) if zero is None else converted(zero, FLOAT), dtype=dtype), dtype)
 
 
 @operator("QuantizeLinear")
@@ -76,25 +74,27 @@ def quantize(
     output_dtype: DType | None = None,
 ) -> Edge:
     dtype = zero.dtype if zero is not None else _UINT8 if output_dtype is None else output_dtype
-    steps = converted(x, FLOAT) / _spread(converted(scale, FLOAT), x, axis, block_size)
-    return _saturated(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+    scale = _spread(converted(scale, FLOAT), x, axis, block_size)
+    return _quantized(converted(x, FLOAT), scale, None if zero is None else _spread(zero, x, axis, block_size), dtype)
 
 
 @operator("DequantizeLinear")
 def dequantize(x: Edge, scale: Edge, zero: Edge | None = None, *, axis: int = 1, block_size: int = 0) -> Edge:
     require_float(scale)
-    return _centered(x, zero, axis, block_size) * _spread(scale, x, axis, block_size)
+    zero = None if zero is None else _spread(zero, x, axis, block_size)
+    return _dequantized(x, _spread(scale, x, axis, block_size), zero)
 
 
 def whole_steps(x: Edge, scale: Edge, *, axis: int, dtype: DType) -> Edge:
     """Symmetric quantization. The result is still float32, and its gradient passes straight through."""
-    return _clamped(_QUANTIZE(x / _spread(scale, x, axis)), dtype)
+    return QUANTIZE(x, _spread(scale, x, axis), number(0), dtype=dtype)
 
 
 @operator("FakeQuantize")
 def fake_quantize(x: Edge, scale: Edge, *, axis: int, dtype: DType) -> Edge:
     """A float master weight, rounded as `dtype` stores it. No file has this operator: see onnx/int8.py."""
-    return whole_steps(x, scale, axis=axis, dtype=dtype) * _spread(scale, x, axis)
+    steps = whole_steps(x, scale, axis=axis, dtype=dtype)
+    return DEQUANTIZE(steps, _spread(scale, x, axis), number(0), dtype=dtype)
 
 
 @operator("DynamicQuantizeLinear")
@@ -103,8 +103,8 @@ def dynamic_quantize(x: Edge) -> tuple[Edge, Edge, Edge]:
     axes = tuple(range(x.ndim))
     low, high = MINIMUM(reshape(smallest(x, axes), ()), number(0)), MAXIMUM(reshape(largest(x, axes), ()), number(0))
     scale = WHERE(EQUAL(low, high), number(1), (high - low) / 255)
-    zero = _saturated(-low / scale, None, _UINT8)
-    return _saturated(x / scale, zero, _UINT8), scale, zero
+    zero = _quantized(-low, scale, None, _UINT8)
+    return _quantized(x, scale, zero, _UINT8), scale, zero
 
 
 @operator("ConvInteger")
@@ -130,7 +130,7 @@ def quantized_conv(
     biases = None if bias is None else converted(bias, FLOAT)
     sums = convolve(CONV, _centered(x, x_zero, 1), _centered(weight, weight_zero), biases, **attrs)
     factor = _spread(x_scale * weight_scale / y_scale, sums, 1)
-    return _saturated(sums * factor, _spread(y_zero, sums, 1), y_zero.dtype)
+    return _quantized(sums * factor, number(1), _spread(y_zero, sums, 1), y_zero.dtype)
 
 
 def _per_row(values: Edge) -> Edge:
@@ -139,8 +139,8 @@ def _per_row(values: Edge) -> Edge:
 
 
 def _centered_matrices(a: Edge, b: Edge, a_zero: Edge | None, b_zero: Edge | None) -> tuple[Edge, Edge]:
-    left, right = converted(a, FLOAT), converted(b, FLOAT)
-    return left if a_zero is None else left - _per_row(a_zero), right if b_zero is None else right - b_zero
+    left = _dequantized(a, number(1), None if a_zero is None else _per_row(a_zero))
+    return left, _dequantized(b, number(1), b_zero)
 
 
 @operator("MatMulInteger")
@@ -153,4 +153,5 @@ def quantized_matmul(
     a: Edge, a_scale: Edge, a_zero: Edge, b: Edge, b_scale: Edge, b_zero: Edge, y_scale: Edge, y_zero: Edge
 ) -> Edge:
     sums = matmul(*_centered_matrices(a, b, a_zero, b_zero))
-    return _saturated(sums * (_per_row(a_scale) * b_scale / _per_row(y_scale)), _per_row(y_zero), y_zero.dtype)
+    factor = _per_row(a_scale) * b_scale / _per_row(y_scale)
+    return _quantized(sums * factor, number(1), _per_row(y_zero), y_zero.dtype)

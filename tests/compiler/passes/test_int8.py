@@ -1,0 +1,142 @@
+"""Quantized files reach the integer kernels, with what follows them fused. tests/differential has their values."""
+
+import numpy as np
+import pytest
+
+import anyconv as ac
+from anyconv.backends.cpu.isa import choose_int8_gemm
+from onnx_oracle import assert_close, build, node, normal, runtime, typed
+
+pytestmark = pytest.mark.skipif(choose_int8_gemm(None) is None, reason="this processor has no integer kernels")
+
+X = normal(2, 8, 6, 6)
+RNG = np.random.default_rng(0)
+STORED = {
+    "scale": np.float32(0.03),
+    "other": np.float32(0.047),
+    "zero": np.uint8(120),
+    "signed": np.int8(-8),
+    "w": RNG.integers(-64, 64, (8, 8, 3, 3), np.int8),  # see test_misleading_oracles.py
+    "unsigned": RNG.integers(0, 256, (8, 8, 3, 3), np.uint8),
+    "matrix": RNG.integers(-64, 64, (8, 8), np.int8),
+    "scales": np.linspace(1e-3, 4e-3, 8, dtype=np.float32),
+    "zeros": np.zeros(8, np.int8),
+    "bias": normal(8),
+    "factors": 1 + normal(8, 1, 1) / 4,
+}
+
+
+def pair(x, y, grid="scale zero"):
+    return [node("QuantizeLinear", f"{x} {grid}", f"{y}_q"), node("DequantizeLinear", f"{y}_q {grid}", y)]
+
+
+def conv(x, y):
+    weight = node("DequantizeLinear", "w scales zeros", f"{y}_w", axis=0)
+    return [weight, node("Conv", f"{x} {y}_w bias", y, pads=[1] * 4)]
+
+
+def model_of(*nodes, grid="scale zero"):
+    return build([*pair("x", "a", grid), *nodes, *pair("z", "y", grid)], {"x": X.shape}, stored=STORED)
+
+
+def ops_of(model, x=X, **options):
+    """The steps of its plan, once its result is within a step of ONNX Runtime's."""
+    session = ac.Session(model, **options)
+    differences = np.abs(session.run(x) - runtime(model)(x)) / STORED["scale"]
+    assert differences.max() < 2.01
+    assert differences.mean() < 0.01
+    return [row.op for row in session.explain(x)]
+
+
+AFTER_A_CONVOLUTION = {
+    "relu": [node("Relu", "b", "z")],
+    "a residual": [*pair("b", "c", "other zero"), node("Add", "a c", "d"), node("Relu", "d", "z")],
+    "silu": [*pair("b", "c"), node("Sigmoid", "c", "d"), *pair("d", "e", "other zero"), node("Mul", "c e", "z")],
+    "equalized hard-swish": [*pair("b", "c"), node("Mul", "c factors", "d"), node("HardSwish", "d", "z")],
+}
+
+
+@pytest.mark.parametrize("grid", ["scale zero", "scale signed"])
+@pytest.mark.parametrize("rest", AFTER_A_CONVOLUTION)
+def test_a_convolution_and_what_follows_it_are_one_step(rest, grid):
+    model = model_of(*conv("a", "b"), *AFTER_A_CONVOLUTION[rest], grid=grid)
+    assert [op for op in ops_of(model) if op != "reorder"] == ["int8_quantize", "int8_conv"]
+
+
+def test_a_concatenation_is_written_in_place_and_pooled_in_bytes():
+    pieces = [*conv("a", "b"), *pair("b", "c", "other zero"), *conv("c", "d"), *pair("d", "e")]
+    rest = [node("Concat", "c e", "f", axis=1), *pair("f", "g"), node("MaxPool", "g", "h", kernel_shape=[2, 2])]
+    ops = ops_of(model_of(*pieces, *rest, *pair("h", "i"), node("GlobalAveragePool", "i", "z")))
+    expected = ["int8_quantize", "int8_conv", "int8_conv", "rescale", "int8_max_pool", "int8_sum_pool"]
+    assert [op for op in ops if op != "reorder"] == expected
+
+
+def test_a_linear_layer_absorbs_a_residual_across_transposes():
+    linear = [
+        node("Transpose", "c", "d", perm=[0, 2, 3, 1]),
+        node("DequantizeLinear", "matrix scales zeros", "weight", axis=1),
+        node("MatMul", "d weight", "e"),
+        *pair("e", "f", "other zero"),
+        node("Add", "f bias", "g"),
+        node("Transpose", "g", "h", perm=[0, 3, 1, 2]),
+        node("Add", "c h", "z"),
+    ]
+    ops = ops_of(model_of(*conv("a", "b"), *pair("b", "c"), *linear))
+    assert [op for op in ops if op != "reorder"] == ["int8_quantize", "int8_conv", "int8_conv"]
+
+
+def test_qlinear_operators_need_no_numpy_step_even_for_an_output_of_bytes():
+    nodes = [
+        node("QuantizeLinear", "x scale zero", "a"),
+        node("QLinearConv", "a scale zero w scales zeros other zero", "b", pads=[1] * 4),
+        node("Concat", "a b", "c", axis=1),
+        node("MaxPool", "c", kernel_shape=[2, 2]),
+    ]
+    model = typed(build(nodes, {"x": X.shape}, stored=STORED), y=np.uint8)
+    session = ac.Session(model)
+    assert np.abs(session.run(X).astype(int) - runtime(model)(X)).max() <= 1
+    assert {"int8_conv", "int8_max_pool"} <= {row.op for row in session.explain(X)}
+    assert all(row.backend for row in session.explain(X))
+
+
+def test_dynamic_quantization_takes_its_scale_and_zero_point_from_each_run():
+    nodes = [
+        node("DynamicQuantizeLinear", "x", "a step origin"),
+        node("ConvInteger", "a unsigned origin zero", "b", pads=[1] * 4),
+        node("Cast", "b", "c", to=1),
+        node("Mul", "step scale", "unit"),
+        node("Mul", "c unit", "d"),
+        node("Add", "d x", "e"),
+        node("Relu", "e"),
+    ]
+    model = build(nodes, {"x": X.shape}, stored=STORED)
+    session = ac.Session(model)
+    for x in (X, 7 * X - 9, np.abs(X), np.zeros_like(X)):
+        assert_close(session.run(x), runtime(model)(x))
+    (row,) = (row for row in session.explain(X) if row.op == "int8_conv")
+    assert row.fused == ("mul", "add", "relu")
+
+
+def test_a_named_backend_and_gradients_stay_in_float():
+    model = model_of(*conv("a", "z"))
+    assert "conv" in ops_of(model, backend="avx")
+    _, grads = ac.Session(model).gradients(X, loss=lambda y, _: y.sum(), wrt=["x"], training=False)
+    assert np.abs(grads["x"]).mean() > 0.1
+
+
+def test_a_sum_that_int32_might_not_hold_stays_in_float():
+    depth = 70_000
+    stored = {"one": np.float32(1), "zero": np.uint8(0), "w": np.full((depth, 2), -128, np.int8)}
+    nodes = [*pair("x", "a", "one zero"), node("DequantizeLinear", "w one", "weight"), node("MatMul", "a weight")]
+    y = ac.Session(build(nodes, {"x": (1, depth)}, stored=stored)).run(np.full((1, depth), 255, np.float32))
+    np.testing.assert_allclose(y, -128 * 255 * depth, rtol=1e-3)
+
+
+def test_new_master_weights_are_packed_again():
+    quantized = ac.quantize(ac.Sequential(ac.layers.Conv2d(8, 8, 3), ac.layers.Conv2d(8, 8, 1)), X)
+    session = ac.Session(quantized)
+    before = session.run(X)
+    quantized.load_state_dict({name: value[::-1] for name, value in quantized.state_dict().items()})
+    assert "int8_conv" in {row.op for row in session.explain(X)}
+    assert np.abs(session.run(X) - before).max() > 0.1
+    assert_close(session.run(X), ac.Session(quantized, backend="avx").run(X), 0.02)
