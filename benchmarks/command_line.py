@@ -26,8 +26,8 @@ def add_record_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--record", action="store_true", help="store the figures in results.json, for `make figures`")
 
 
-def add_precision_option(parser: argparse.ArgumentParser, help: str) -> None:
-    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help=help)
+def add_precision_option(parser: argparse.ArgumentParser, help: str, *more: str) -> None:
+    parser.add_argument("--precision", choices=("fp32", "bf16", *more), default="fp32", help=help)
 
 
 def host_recorder(enabled: bool, name: str, work: str, threads: int, *packages: str) -> Recorder:

@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[1]
 MAIN = "inference fp32 avx2 batch=1 threads=2"  # the run that the chart shows
 AMX = "inference fp32 amx batch=1 threads=2"
 BF16 = "inference bf16 amx batch=1 threads=2"
+INT8 = "inference int8 amx batch=1 threads=2"
 COMPARED = ("resnet18", "resnet50", "mobilenet_v2")
 LARGE_KERNELS = ("5, 3, 32, 128", "7, 64, 64, 56", "15, 64, 64, 64")
 OVERHEADS = (
@@ -65,6 +66,7 @@ HEADLINES = (
     Headline("training", "training", "PyTorch fp32 (default)"),
     Headline(AMX, "inference", "fastest fp32 peer"),
     Headline(BF16, "bf16 inference", "OpenVINO bf16 (default)"),
+    Headline(INT8, "int8 inference", "fastest int8 peer"),
     Headline("bf16 training", "bf16 training", "PyTorch autocast bf16"),
     Headline("gpu inference-fp32-64", "inference", "PyTorch fp32"),
     Headline("gpu inference-fp32-64-tf32", "inference", "PyTorch tf32 (default)"),
@@ -139,13 +141,17 @@ def _over(*peers: str) -> list[str]:
     return ["anyconv", *(OVER + peer for peer in peers)]
 
 
+def _over_the_fastest(row: Row) -> float:
+    return min(float(value) for column, value in row.items() if column.startswith(OVER))
+
+
 def _ranges(runs: Runs) -> str:
     """The geometric mean and the range of the speed-ups, at each setting of inference.py."""
     rows = []
     for name, run in runs.items():
         if not name.startswith("inference "):
             continue
-        ratios = [min(float(row[OVER + peer]) for peer in run.peers) for row in run.rows.values()]
+        ratios = list(map(_over_the_fastest, run.rows.values()))
         setting = ", ".join([*name.split()[1:3], run.work, *_threads(run)])
         summary = (geometric_mean(ratios), min(ratios), max(ratios))
         rows.append([setting, _letter(runs, run), str(len(ratios)), *map(_speed_up, summary)])
@@ -169,10 +175,7 @@ def _headlines(runs: Runs) -> str:
     machines: dict[str, list[list[str]]] = {}
     for name, work, beside in HEADLINES:
         if run := runs.get(name):
-            cells = [
-                _speed_up(min(float(row[OVER + peer]) for peer in run.peers)) if row else ""
-                for row in map(run.rows.get, COMPARED)
-            ]
+            cells = [_speed_up(_over_the_fastest(row)) if row else "" for row in map(run.rows.get, COMPARED)]
             machines.setdefault(", ".join([run.machine, *_threads(run)]), []).append([work, beside, *cells])
     rows = ([machine * (not index), *row] for machine, own in machines.items() for index, row in enumerate(own))
     return _markdown(["machine", "work", "beside", *(TITLES[network] for network in COMPARED)], rows, labels=3)
@@ -190,6 +193,8 @@ def tables(runs: Runs) -> dict[str, str]:
         "serving": table(["serving"]),
         "bf16-training": table(["bf16 training"], [*_over("PyTorch bf16"), "MB", "PyTorch bf16 MB"]),
         "training-accuracy": table(["training accuracy"]),
+        "int8-speed": table([INT8], _over("ONNX Runtime", "OpenVINO")),
+        "int8-dynamic": table([INT8.replace("int8", "int8-dynamic")], _over("ONNX Runtime")),
         "int8": table([name for name in runs if name.startswith("int8 ")]),
         "zoo": table(["zoo"], ["mean speed-up", "lowest speed-up", "highest speed-up"]),
         "large-kernels": table(["large kernels"], ["direct", "FFT", "ONNX Runtime"], LARGE_KERNELS),
