@@ -11,7 +11,7 @@ from ..errors import ModelError
 from .arrays import BOOL, FLOAT, INT, Array, DType, edge_type, numbers
 from .indexing import parse_index
 from .inplace import augmented
-from .limits import UNCOUNTED_BYTES, require_rank
+from .limits import UNCOUNTED_BYTES, require_nodes, require_rank
 from .tape import active_tape, shape_error, subject
 
 if TYPE_CHECKING:
@@ -38,12 +38,19 @@ _REFLECTED = {
     np.greater_equal: "__le__",
     np.equal: "__eq__",
     np.not_equal: "__ne__",
+    np.bitwise_and: "__rand__",
+    np.bitwise_or: "__ror__",
 }
 
 
 class Spec(NamedTuple):
     shape: Shape
     dtype: DType = FLOAT
+
+
+class TopK(NamedTuple):
+    values: Edge
+    indices: Edge
 
 
 class Edge:
@@ -150,6 +157,23 @@ class Edge:
     def __ipow__(self, other: object) -> Edge:
         return augmented(self, self**other, "**")
 
+    def __and__(self, other: object) -> Edge:
+        return call("And", self, other)
+
+    def __or__(self, other: object) -> Edge:
+        return call("Or", self, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __iand__(self, other: object) -> Edge:
+        return augmented(self, self & other, "&")
+
+    def __ior__(self, other: object) -> Edge:
+        return augmented(self, self | other, "|")
+
+    def __invert__(self) -> Edge:
+        return call("Not", self)
+
     def __pos__(self) -> Edge:
         return self
 
@@ -195,6 +219,52 @@ class Edge:
         """The same elements in another shape; one size may be -1."""
         return call("Reshape", self, _integers(shape), allowzero=1)
 
+    def view(self, *shape: int | Sequence[int]) -> Edge:
+        """As `reshape`. An Edge has no strides, so any one can be viewed."""
+        return self.reshape(*shape)
+
+    def contiguous(self) -> Edge:
+        """The Edge itself, since the compiler decides the layout."""
+        return self
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[axis(dim, self.ndim)]
+
+    def unsqueeze(self, dim: int) -> Edge:
+        return call("Unsqueeze", self, [axis(dim, self.ndim + 1)])
+
+    def squeeze(self, dim: Axes = None) -> Edge:
+        """Drops those of the axes that have size 1."""
+        named = range(self.ndim) if dim is None else [axis(each, max(self.ndim, 1)) for each in _integers((dim,))]
+        dropped = [each for each in named if self.shape and self.shape[each] == 1]
+        return call("Squeeze", self, dropped) if dropped else self
+
+    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Edge, ...]:
+        """Into parts of the given lengths; or of one length, of which the last part may fall short."""
+        total = self.size(dim)
+        if isinstance(split_size, (int, np.integer)):
+            if int(split_size) < (int(total) > 0):
+                raise shape_error(f"cannot split axis {dim} of shape {self.shape} into parts of {split_size}.")
+            whole = max(int(total) - 1, 0) // max(int(split_size), 1)
+            require_nodes(subject(), whole)
+            split_size = [*[split_size] * whole, total - split_size * whole]
+        parts: tuple[Edge, ...] = OPERATORS["Split"](self, list(split_size), axis=dim)
+        return parts
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Edge, ...]:
+        """Into at most so many parts of one length, of which the last may fall short."""
+        if not isinstance(chunks, (int, np.integer)) or chunks < 1:
+            raise shape_error(f"needs a positive integer as `chunks`, got {chunks!r}.")
+        total = self.size(dim)
+        return self.split((total + chunks - 1) // chunks if int(total) else [0] * chunks, dim)
+
+    def gather(self, dim: int, index: Edge | Array) -> Edge:
+        return call("GatherElements", self, index, axis=dim)
+
+    def topk(self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> TopK:
+        """They are always sorted, and of equal values the first comes first."""
+        return TopK(*OPERATORS["TopK"](self, [k], axis=dim, largest=int(largest)))
+
     def permute(self, *dims: int | Sequence[int]) -> Edge:
         return call("Transpose", self, perm=[axis(dim, self.ndim) for dim in _integers(dims)])
 
@@ -226,6 +296,15 @@ class Edge:
 
     def mean(self, dim: Axes = None, keepdim: bool = False) -> Edge:
         return call("ReduceMean", *promote(self, least=FLOAT), _axes(dim), keepdims=int(keepdim))
+
+    def amax(self, dim: Axes = (), keepdim: bool = False) -> Edge:
+        return call("ReduceMax", self, _axes(dim) or None, keepdims=int(keepdim))
+
+    def amin(self, dim: Axes = (), keepdim: bool = False) -> Edge:
+        return call("ReduceMin", self, _axes(dim) or None, keepdims=int(keepdim))
+
+    def atan(self) -> Edge:
+        return call("Atan", *promote(self, least=FLOAT))
 
 
 class Constant(Edge):

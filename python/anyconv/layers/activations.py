@@ -206,3 +206,24 @@ class Dropout(_InPlaceActivation):
 
     def forward(self, input: Edge) -> Edge:
         return ops.dropout(input, self.p, self.training, self.inplace)
+
+
+class Dropout1d(Dropout):
+    """In training, zeroes whole channels of (batch, channels, length)."""
+
+    def forward(self, input: Edge) -> Edge:
+        return ops.dropout1d(input, self.p, self.training, self.inplace)
+
+
+class Dropout2d(Dropout):
+    """In training, zeroes whole channels of (batch, channels, height, width)."""
+
+    def forward(self, input: Edge) -> Edge:
+        return ops.dropout2d(input, self.p, self.training, self.inplace)
+
+
+class Dropout3d(Dropout):
+    """In training, zeroes whole channels of (batch, channels, depth, height, width)."""
+
+    def forward(self, input: Edge) -> Edge:
+        return ops.dropout3d(input, self.p, self.training, self.inplace)

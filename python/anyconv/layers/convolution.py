@@ -14,7 +14,7 @@ from .base.layer import Layer
 
 
 class ConvolutionalLayer(Layer):
-    """The base of Conv1d, Conv2d and ConvTranspose2d."""
+    """The base of the convolutions and the transposed convolutions."""
 
     _spatial = 2
 
@@ -84,9 +84,13 @@ class Conv2d(ConvolutionalLayer):
     """A convolution over (batch, channels, height, width)."""
 
 
-class ConvTranspose2d(ConvolutionalLayer):
-    """A transposed convolution. Its weight is (in_channels, out_channels / groups, height, width)."""
+class Conv3d(ConvolutionalLayer):
+    """A convolution over (batch, channels, depth, height, width)."""
 
+    _spatial = 3
+
+
+class _ConvTranspose(ConvolutionalLayer):
     def __init__(
         self,
         in_channels: int,
@@ -102,15 +106,29 @@ class ConvTranspose2d(ConvolutionalLayer):
     ) -> None:
         who = self.layer_type
         choice(padding_mode, "padding_mode", ("zeros",), who)
-        padding = per_axis(padding, 2, "padding", 0, who)
+        padding = per_axis(padding, self._spatial, "padding", 0, who)
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
-        self.output_padding = per_axis(output_padding, 2, "output_padding", 0, who)
+        self.output_padding = per_axis(output_padding, self._spatial, "output_padding", 0, who)
 
     def _weight_shape(self) -> tuple[int, ...]:
         return (self.in_channels, self.out_channels // self.groups, *self.kernel_size)
 
     def forward(self, input: Edge) -> Edge:
-        padding = self._pads()[:2]
-        return conv_linear.conv_transpose2d(
-            input, self.weight, self.bias, self.stride, padding, self.output_padding, self.groups, self.dilation
-        )
+        geometry = self.stride, self._pads()[: self._spatial], self.output_padding, self.groups, self.dilation
+        return conv_linear.convolve_transposed(self._spatial, input, self.weight, self.bias, *geometry)
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """A transposed convolution. Its weight is (in_channels, out_channels / groups, length)."""
+
+    _spatial = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """A transposed convolution. Its weight is (in_channels, out_channels / groups, height, width)."""
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """A transposed convolution. Its weight is (in_channels, out_channels / groups, depth, height, width)."""
+
+    _spatial = 3

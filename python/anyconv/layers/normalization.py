@@ -90,6 +90,17 @@ class BatchNorm2d(_BatchNorm):
         return (2, self.num_features, 16, 16)
 
 
+class BatchNorm3d(_BatchNorm):
+    """Batch normalization of (batch, channels, depth, height, width)."""
+
+    def forward(self, input: Edge) -> Edge:
+        require_images(input, 3)
+        return self._normalize(input)
+
+    def _example_shape(self) -> tuple[int, ...]:
+        return (2, self.num_features, 8, 8, 8)
+
+
 class LayerNorm(Layer):
     """Normalizes each sample over its last axes."""
 
@@ -116,6 +127,8 @@ class LayerNorm(Layer):
 
 
 class _GroupedNorm(Layer):
+    _spatial = 2
+
     def __init__(self, channels: int, eps: float, affine: bool, bias: bool) -> None:
         super().__init__()
         self._channels, self.eps = channels, real(eps, "eps", 0, who=self.layer_type)
@@ -127,7 +140,7 @@ class _GroupedNorm(Layer):
         return ops.group_norm(input, groups, self.weight, self.bias, self.eps)
 
     def _example_shape(self) -> tuple[int, ...]:
-        return (2, self._channels, 16, 16)
+        return (2, self._channels) + (16,) * self._spatial
 
 
 class GroupNorm(_GroupedNorm):
@@ -149,9 +162,7 @@ class GroupNorm(_GroupedNorm):
         return f"{self.num_groups}, {self.num_channels}"
 
 
-class InstanceNorm2d(_GroupedNorm):
-    """Normalizes each channel of each image."""
-
+class _InstanceNorm(_GroupedNorm):
     def __init__(
         self,
         num_features: int,
@@ -168,11 +179,27 @@ class InstanceNorm2d(_GroupedNorm):
         super().__init__(self.num_features, eps, affine, bias)
 
     def forward(self, input: Edge) -> Edge:
-        require_images(input, 2)
+        require_images(input, self._spatial)
         return self._normalize(input, self.num_features)
 
     def _describe(self) -> str:
         return str(self.num_features)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Normalizes each channel of each signal."""
+
+    _spatial = 1
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Normalizes each channel of each image."""
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Normalizes each channel of each volume."""
+
+    _spatial = 3
 
 
 class LocalResponseNorm(Layer):

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .. import ops
 from ..graph import Edge
 from ..ops.functional.arguments import Ints, per_axis
-from ..ops.functional.pooling import OutputSize, adaptive_max_pool, max_pool, max_unpool
+from ..ops.functional.pooling import OutputSize, adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool, max_unpool
 from .base.layer import Layer
 
 
@@ -27,7 +26,7 @@ class _Windowed(Layer):
 
 
 class MaxPoolingLayer(_Windowed):
-    """The base of MaxPool1d and MaxPool2d."""
+    """The base of MaxPool1d, MaxPool2d and MaxPool3d."""
 
     def __init__(
         self,
@@ -60,6 +59,12 @@ class MaxPool2d(MaxPoolingLayer):
     """The maximum of each window of (batch, channels, height, width)."""
 
 
+class MaxPool3d(MaxPoolingLayer):
+    """The maximum of each window of (batch, channels, depth, height, width)."""
+
+    _spatial = 3
+
+
 class _AvgPool(_Windowed):
     def __init__(
         self,
@@ -68,9 +73,14 @@ class _AvgPool(_Windowed):
         padding: Ints = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
+        divisor_override: int | None = None,
     ) -> None:
         super().__init__(kernel_size, stride, padding)
-        self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
+        self.ceil_mode, self.count_include_pad, self.divisor_override = ceil_mode, count_include_pad, divisor_override
+
+    def forward(self, input: Edge) -> Edge:
+        geometry = self.kernel_size, self.stride, self.padding, self.ceil_mode
+        return avg_pool(self._spatial, input, *geometry, self.count_include_pad, self.divisor_override)
 
     def _example_shape(self) -> tuple[int, ...]:
         return (2, 16) + (16 + max(self.kernel_size),) * self._spatial
@@ -81,15 +91,6 @@ class AvgPool1d(_AvgPool):
 
     _spatial = 1
 
-    def forward(self, input: Edge) -> Edge:
-        return ops.avg_pool1d(
-            input, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
-        )
-
-
-class AvgPool2d(_AvgPool):
-    """The mean of each window."""
-
     def __init__(
         self,
         kernel_size: Ints,
@@ -97,21 +98,18 @@ class AvgPool2d(_AvgPool):
         padding: Ints = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
-        divisor_override: int | None = None,
     ) -> None:
         super().__init__(kernel_size, stride, padding, ceil_mode, count_include_pad)
-        self.divisor_override = divisor_override
 
-    def forward(self, input: Edge) -> Edge:
-        return ops.avg_pool2d(
-            input,
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.ceil_mode,
-            self.count_include_pad,
-            self.divisor_override,
-        )
+
+class AvgPool2d(_AvgPool):
+    """The mean of each window of (batch, channels, height, width)."""
+
+
+class AvgPool3d(_AvgPool):
+    """The mean of each window of (batch, channels, depth, height, width)."""
+
+    _spatial = 3
 
 
 class _MaxUnpool(_Windowed):
@@ -129,6 +127,12 @@ class MaxUnpool2d(_MaxUnpool):
     """Puts values back where MaxPool2d found its maxima, among zeros."""
 
 
+class MaxUnpool3d(_MaxUnpool):
+    """Puts values back where MaxPool3d found its maxima, among zeros."""
+
+    _spatial = 3
+
+
 class _AdaptivePool(Layer):
     _spatial = 2
 
@@ -143,20 +147,25 @@ class _AdaptivePool(Layer):
         return (2, 16) + (16,) * self._spatial
 
 
-class AdaptiveAvgPool1d(_AdaptivePool):
+class _AdaptiveAvgPool(_AdaptivePool):
+    def forward(self, input: Edge) -> Edge:
+        return adaptive_avg_pool(self._spatial, input, self.output_size)
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
     """Averages (batch, channels, length) of any length down to `output_size`."""
 
     _spatial = 1
 
-    def forward(self, input: Edge) -> Edge:
-        return ops.adaptive_avg_pool1d(input, self.output_size)
 
-
-class AdaptiveAvgPool2d(_AdaptivePool):
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
     """Averages an image of any size down to `output_size`."""
 
-    def forward(self, input: Edge) -> Edge:
-        return ops.adaptive_avg_pool2d(input, self.output_size)
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    """Averages a volume of any size down to `output_size`."""
+
+    _spatial = 3
 
 
 class _AdaptiveMaxPool(_AdaptivePool):
@@ -176,3 +185,9 @@ class AdaptiveMaxPool1d(_AdaptiveMaxPool):
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
     """The maxima of `output_size` windows over an image of any size."""
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """The maxima of `output_size` windows over a volume of any size."""
+
+    _spatial = 3

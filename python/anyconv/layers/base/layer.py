@@ -107,6 +107,17 @@ class Layer:
         """Adds state that is saved but not trained. In `forward` the attribute is an Edge; `.data` has its values."""
         setattr(self, name, None if array is None else State(array))
 
+    def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        """With their names in `state_dict`, frozen ones too. One that is shared comes once, under its first name."""
+        seen: set[State] = set()
+        for name, state in (self._states() if recurse else self._own_states()).items():
+            if isinstance(state, Parameter) and state not in seen:
+                seen.add(state)
+                yield f"{prefix}.{name}" if prefix else name, state
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
     def state_dict(self) -> dict[str, Array]:
         """Copies of the parameters and buffers, by name."""
         note_copy(self)

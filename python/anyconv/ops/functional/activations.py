@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ...graph import Edge, as_edge, call, current_tape, unsupported
+from ...graph import Edge, as_edge, call, current_tape, shape_error, unsupported
 from ...graph.inplace import in_place_of, latest
 from ..operators.checks import require_channels, require_float
 from ..primitives.random import uniform
+from ..primitives.views import reshape
 from .arguments import real
 from .tensors import where
 
@@ -97,8 +98,8 @@ def log_softmax(input: Edge, dim: int | None = None) -> Edge:
     return call("LogSoftmax", input, axis=_class_axis(input, dim))
 
 
-def dropout(input: Edge, p: float = 0.5, training: bool = True, inplace: bool = False) -> Edge:
-    """Zeroes each element with probability `p`, and scales the others by 1 / (1 - p)."""
+def _dropped(input: Edge, p: float, training: bool, inplace: bool, own_axes: int | None = None) -> Edge:
+    """Each position on the first `own_axes` axes has a draw of its own."""
     p = real(p, "p", 0, 1)
     if not training or p == 0:
         return input
@@ -107,6 +108,34 @@ def dropout(input: Edge, p: float = 0.5, training: bool = True, inplace: bool = 
     if tape.recorder is not None:
         raise unsupported("drops values outside training, so it cannot be saved as ONNX. Pass training=self.training.")
     x = latest(as_edge(input))
+    drawn = x.shape[:own_axes]
     with tape.within(tape.origin, "dropout"):
-        dropped = x * ((uniform(x.shape) >= p) * (1 / (1 - p) if p < 1 else 0.0))
+        factors = (uniform(drawn) >= p) * (1 / (1 - p) if p < 1 else 0.0)
+        dropped = x * reshape(factors, drawn + (1,) * (x.ndim - len(drawn)))
     return in_place_of(input, dropped, inplace)
+
+
+def dropout(input: Edge, p: float = 0.5, training: bool = True, inplace: bool = False) -> Edge:
+    """Zeroes each element with probability `p`, and scales the others by 1 / (1 - p)."""
+    return _dropped(input, p, training, inplace)
+
+
+def _channel_axes(input: Edge, spatial: int) -> int:
+    """The batch, if there is one, and the channels."""
+    count = as_edge(input).ndim - spatial
+    if count not in (1, 2):
+        raise shape_error(f"expects channels with {spatial} spatial axes, in a batch or not; got shape {input.shape}.")
+    return count
+
+
+def dropout1d(input: Edge, p: float = 0.5, training: bool = True, inplace: bool = False) -> Edge:
+    return _dropped(input, p, training, inplace, _channel_axes(input, 1))
+
+
+def dropout2d(input: Edge, p: float = 0.5, training: bool = True, inplace: bool = False) -> Edge:
+    """Zeroes whole channels. As in PyTorch, three axes are (batch, channels, length)."""
+    return _dropped(input, p, training, inplace, 2)
+
+
+def dropout3d(input: Edge, p: float = 0.5, training: bool = True, inplace: bool = False) -> Edge:
+    return _dropped(input, p, training, inplace, _channel_axes(input, 3))

@@ -75,6 +75,31 @@ def conv2d(
     return convolve(2, input, weight, bias, stride, padding, dilation, groups)
 
 
+def conv3d(
+    input: Edge,
+    weight: Edge,
+    bias: Edge | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Edge:
+    return convolve(3, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    input: Edge,
+    weight: Edge,
+    bias: Edge | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Edge:
+    return convolve_transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
 def conv_transpose2d(
     input: Edge,
     weight: Edge,
@@ -86,6 +111,19 @@ def conv_transpose2d(
     dilation: Ints = 1,
 ) -> Edge:
     return convolve_transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose3d(
+    input: Edge,
+    weight: Edge,
+    bias: Edge | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Edge:
+    return convolve_transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def convolve_transposed(

@@ -62,6 +62,18 @@ def max_pool2d(
     return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
+def max_pool3d(
+    input: Edge,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
 def max_unpool(
     spatial: int,
     x: Edge,
@@ -104,9 +116,29 @@ def max_unpool2d(
     return max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
 
 
-def avg_pool(
-    spatial: int, x: Edge, kernel_size: Ints, stride: Ints | None, padding: Ints, ceil_mode: bool, count_pads: bool
+def max_unpool3d(
+    input: Edge,
+    indices: Edge,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
 ) -> Edge:
+    return max_unpool(3, input, indices, kernel_size, stride, padding, output_size)
+
+
+def avg_pool(
+    spatial: int,
+    x: Edge,
+    kernel_size: Ints,
+    stride: Ints | None,
+    padding: Ints,
+    ceil_mode: bool,
+    count_pads: bool,
+    divisor_override: int | None = None,
+) -> Edge:
+    if divisor_override is not None:
+        raise unsupported("sets divisor_override, which is not supported; scale the result instead.")
     geometry = _geometry(spatial, kernel_size, stride, padding, ceil_mode)
     return call("AveragePool", x, count_include_pad=int(count_pads), **geometry)
 
@@ -131,9 +163,19 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Edge:
-    if divisor_override is not None:
-        raise unsupported("sets divisor_override, which is not supported; scale the result instead.")
-    return avg_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
+    return avg_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+
+def avg_pool3d(
+    input: Edge,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Edge:
+    return avg_pool(3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
 def _counts(spatial: int, x: Edge, output_size: OutputSize) -> list[int | None]:
@@ -164,9 +206,17 @@ def adaptive_avg_pool2d(input: Edge, output_size: OutputSize) -> Edge:
     return adaptive_avg_pool(2, input, output_size)
 
 
+def adaptive_avg_pool3d(input: Edge, output_size: OutputSize) -> Edge:
+    return adaptive_avg_pool(3, input, output_size)
+
+
 def adaptive_max_pool1d(input: Edge, output_size: OutputSize, return_indices: bool = False) -> Any:
     return adaptive_max_pool(1, input, output_size, return_indices)
 
 
 def adaptive_max_pool2d(input: Edge, output_size: OutputSize, return_indices: bool = False) -> Any:
     return adaptive_max_pool(2, input, output_size, return_indices)
+
+
+def adaptive_max_pool3d(input: Edge, output_size: OutputSize, return_indices: bool = False) -> Any:
+    return adaptive_max_pool(3, input, output_size, return_indices)

@@ -1,4 +1,4 @@
-"""Element-wise math, casts, concatenation, padding and pixel shuffle."""
+"""Element-wise math, casts, joining and splitting, selection, padding and pixel shuffle."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ...graph import BOOL, FLOAT, INT, Array, Edge, as_edge, call, promote, shape_error, unsupported
+from ...graph.edge import Axes, TopK
 from ...graph.limits import MAX_EXTENT
 from .arguments import choice, integer, listed
 
@@ -30,6 +31,10 @@ def sqrt(input: Edge) -> Edge:
 
 def erf(input: Edge) -> Edge:
     return call("Erf", *promote(input, least=FLOAT))
+
+
+def atan(input: Edge) -> Edge:
+    return as_edge(input).atan()
 
 
 def abs(input: Edge) -> Edge:
@@ -59,6 +64,22 @@ def minimum(input: Operand, other: Operand) -> Edge:
     return call("Min", *promote(input, other))
 
 
+def amax(input: Edge, dim: Axes = (), keepdim: bool = False) -> Edge:
+    return as_edge(input).amax(dim, keepdim)
+
+
+def amin(input: Edge, dim: Axes = (), keepdim: bool = False) -> Edge:
+    return as_edge(input).amin(dim, keepdim)
+
+
+def gather(input: Edge, dim: int, index: Edge | Array) -> Edge:
+    return as_edge(input).gather(dim, index)
+
+
+def topk(input: Edge, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> TopK:
+    return as_edge(input).topk(k, dim, largest, sorted)
+
+
 def clamp(input: Edge, min: Operand | None = None, max: Operand | None = None) -> Edge:
     """An element that equals a bound keeps its gradient, as in PyTorch."""
     input = input if min is None else where(input < min, min, input)
@@ -79,6 +100,30 @@ def cast(input: Edge, dtype: DTypeLike) -> Edge:
 
 def cat(tensors: Sequence[Operand], dim: int = 0) -> Edge:
     return call("Concat", *(promote(*tensors) if len(tensors) else ()), axis=dim)
+
+
+def stack(tensors: Sequence[Operand], dim: int = 0) -> Edge:
+    edges = promote(*tensors) if len(tensors) else []
+    shapes = [tuple(map(int, edge.shape)) for edge in edges]
+    if len(set(shapes)) != 1:
+        raise shape_error(f"can stack only one or more tensors of one shape, got {shapes}.")
+    return cat([edge.unsqueeze(dim) for edge in edges], dim)
+
+
+def split(tensor: Edge, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Edge, ...]:
+    return as_edge(tensor).split(split_size_or_sections, dim)
+
+
+def chunk(input: Edge, chunks: int, dim: int = 0) -> tuple[Edge, ...]:
+    return as_edge(input).chunk(chunks, dim)
+
+
+def squeeze(input: Edge, dim: Axes = None) -> Edge:
+    return as_edge(input).squeeze(dim)
+
+
+def unsqueeze(input: Edge, dim: int) -> Edge:
+    return as_edge(input).unsqueeze(dim)
 
 
 def flatten(input: Edge, start_dim: int = 0, end_dim: int = -1) -> Edge:
