@@ -1,4 +1,3 @@
-import numpy as np
 import onnxruntime
 import pytest
 
@@ -52,12 +51,13 @@ def test_shapes_are_inferred_through_weights(shape):
     assert_alike(classifier(shape))
 
 
-@pytest.mark.filterwarnings("ignore:The float64 outputs")
-@pytest.mark.parametrize(
-    "dtype", ["float16", "float32", "float64", "bool", "int8", "uint8", "int32", "int64", "uint64"]
-)
+@pytest.mark.parametrize("dtype", ["float16", "float32", "bool", "int8", "uint8", "int32", "int64", "uint64"])
 def test_types_have_the_same_strings(dtype):
     assert_alike(typed(build([node("Identity", "x")], {"x": (2,)}), x=dtype, y=dtype))
+
+
+def test_a_float64_input_has_the_same_string():
+    assert_alike(typed(build([node("Cast", "x", to=TensorProto.FLOAT)], {"x": (2,)}), x="float64"))
 
 
 def test_value_infos_fill_in_what_inference_cannot_know():
@@ -116,10 +116,3 @@ def test_editing_what_was_reported_changes_nothing(ort):
     session.get_modelmeta().custom_metadata_map["key"] = "value"
     assert session.get_inputs()[0].shape[0] == "batch"
     assert session.get_modelmeta().custom_metadata_map == {}
-
-
-def test_float64_outputs_warn_of_their_precision():
-    model = build([node("Sqrt", "x")], {"x": (1,)}, dtype=TensorProto.DOUBLE)
-    with pytest.warns(UserWarning, match="computed in float32"):
-        session = anyconv.ort.InferenceSession(model.SerializeToString())
-    np.testing.assert_array_equal(session.run(None, {"x": np.array([4.0])})[0], np.array([2.0]), strict=True)

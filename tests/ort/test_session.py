@@ -255,11 +255,54 @@ def test_profiling_writes_a_trace_only_if_it_was_enabled(ort, tmp_path):
     assert "conv" in str(json.loads(path.read_text())).lower()
 
 
+def parsed(graph):
+    header = '<ir_version: 9, opset_import: ["": 18, "local": 1]> main '
+    return onnx.parser.parse_model(header + graph).SerializeToString()
+
+
+FLOAT64 = {
+    "input": "(double[2] x) => (double[2] y) { y = Sqrt(x) }",
+    "output": "(int64[2] x) => (double[2] y) { y = Cast<to=11>(x) }",
+    "between casts": "(float[2] x) => (float[2] y) { d = Cast<to=11>(x) e = Exp(d) y = Cast<to=1>(e) }",
+    "initializer": "(int64[2] x) => (float[2] y) <double[1] w = {0.1}> { d = Gather(w, x) y = Cast<to=1>(d) }",
+    "to an integer": "(double[2] x) => (int64[2] y) { y = Cast<to=7>(x) }",
+    "like a constant": """(float[2] x) => (float[2] y) {
+        c = Constant<value=double {1}>() d = CastLike(x, c) e = Exp(d) y = Cast<to=1>(e) }""",
+    "subgraph": """(double[2] x) => (float[2] y) <bool c = {1}> { y = If(c) <
+        then_branch = a () => (float[2] p) { e = Exp(x) p = Cast<to=1>(e) },
+        else_branch = b () => (float[2] q) { q = Cast<to=1>(x) }> }""",
+    "function": """(float[2] x) => (float[2] y) { y = local.f(x) }
+        <domain: "local", opset_import: ["": 18]> f (a) => (b) { d = Cast<to=11>(a) e = Exp(d) b = Cast<to=1>(e) }""",
+}
+
+
+@pytest.mark.parametrize("where", FLOAT64)
+def test_float64_is_refused_since_float32_would_change_the_result(where):
+    with pytest.raises(errors.NotImplemented, match="anyconv has no float64"):
+        anyconv.ort.InferenceSession(parsed(FLOAT64[where]))
+
+
+def test_float64_that_is_only_cast_to_float32_runs(ort):
+    nodes = "f = Cast<to=1>(x) c = Constant<value=double {0.1}>() k = CastLike(c, f) y = Mul(f, k)"
+    x, session = np.array([1 / 3, 1e10]), ort.InferenceSession(parsed(f"(double[2] x) => (float[2] y) {{ {nodes} }}"))
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], x.astype(np.float32) * np.float32(0.1), strict=True)
+
+
+def test_a_seed_makes_random_operators_repeat(ort):
+    def drawn(seed):
+        ort.set_seed(seed)
+        return opened(ort, build([node("RandomUniformLike", "x")], {"x": X.shape})).run(None, {"x": X})[0].tolist()
+
+    assert drawn(1) == drawn(1) != drawn(2)
+
+
 def test_it_stands_in_for_the_package_that_a_library_imports():
     program = """if True:
         import sys, anyconv.ort
         sys.modules["onnxruntime"] = anyconv.ort
         from onnxruntime import InferenceSession
+        from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Defined
+        assert Defined is InferenceSession
         from onnxruntime.capi import _pybind_state
         from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf
         try:

@@ -6,6 +6,7 @@ result is honoured, or is an error.
 
 from __future__ import annotations
 
+from ..randomness import seed as _seed
 from . import capi as capi
 from .binding import IOBinding
 from .metadata import ModelMetadata, NodeArg
@@ -31,10 +32,21 @@ __all__ = [
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "get_version_string",
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]
+
+
+def get_version_string() -> str:
+    return __version__
+
+
+def set_seed(seed: int, /) -> None:
+    """As `ac.seed`. Random operators then repeat their numbers, which are not those of ONNX Runtime."""
+    _seed(seed)
 
 
 def disable_telemetry_events() -> None:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import onnx
 
-from ..errors import Error, warn
+from ..errors import Error
 from ..onnx import OnnxModel
 from ..onnx.importer.reader import parse, read
 from ..system.files import PathLike
 from . import errors
+from .float64 import require_no_float64
 from .metadata import metadata_of, ports_of
 from .options import SessionOptions
 
@@ -28,10 +29,9 @@ class ModelFile:
             if value.type.HasField("tensor_type") and not value.type.tensor_type.shape.dim:
                 value.type.tensor_type.ClearField("shape")  # ONNX Runtime takes any shape for a declared scalar
         self._model = _load(proto, self._path)
+        require_no_float64(proto)
         self.metadata, self.ports = metadata_of(proto), ports_of(proto, options)
         self._proto = proto if self.ports.overridable else onnx.ModelProto()
-        if doubles := [port.name for port in self.ports.outputs if port.type == "tensor(double)"]:
-            warn(f"The float64 outputs {doubles} are computed in float32.")
 
     def model(self, overridden: Collection[str] = ()) -> OnnxModel:
         """With these initializers as further inputs."""
