@@ -51,7 +51,6 @@ def compiled_outcome(module, inputs, training, **options):
 
 
 def loaded_outcome(module, inputs, training, devices="cpu"):
-
     layer, arrays = ac.load(module), tuple(each.numpy() for each in inputs)
     session, grads = ac.Session(layer, devices), {}
     outputs = layer.forward_propagation(*arrays) if training else session.run(*arrays)
@@ -63,20 +62,26 @@ def loaded_outcome(module, inputs, training, devices="cpu"):
     return {"outputs": {str(index): each for index, each in enumerate(outputs)}, "gradients": grads, "buffers": buffers}
 
 
-def errors(found, expected):
-    """For each kind, the largest relative L2 error of a tensor.
+def scales(kind, tensors):
+    """The L2 norm against which each tensor's error is measured.
 
-    A tensor that is only the residue of a cancellation, such as the gradient of a bias before a BatchNorm, is measured
-    against a hundredth of the largest of its kind.
+    A gradient that is only the residue of a cancellation, such as that of a bias before a BatchNorm, gets a hundredth
+    of the largest.
     """
+    norms = {name: np.linalg.norm(each.astype(np.float64)) for name, each in tensors.items()}
+    floor = max(norms.values(), default=0) * (0.01 if kind == "gradients" else 0) or 1e-30
+    return {name: max(norm, floor) for name, norm in norms.items()}
+
+
+def errors(found, expected):
+    """For each kind, the largest relative L2 error of a tensor."""
     result = {}
     for kind, tensors in expected.items():
         assert found[kind].keys() >= tensors.keys(), kind
-        norms = {name: np.linalg.norm(each.astype(np.float64)) for name, each in tensors.items()}
-        floor = max(norms.values(), default=0) * (0.01 if kind == "gradients" else 0) or 1e-30
         assert all(found[kind][name].shape == each.shape for name, each in tensors.items()), kind
-        differences = {
-            name: np.linalg.norm(found[kind][name] - each.astype(np.float64)) for name, each in tensors.items()
-        }
-        result[kind] = float(np.max([0, *(differences[name] / max(norms[name], floor) for name in tensors)]))
+        relative = (
+            np.linalg.norm(found[kind][name] - tensors[name].astype(np.float64)) / scale
+            for name, scale in scales(kind, tensors).items()
+        )
+        result[kind] = float(np.max([0, *relative]))
     return result

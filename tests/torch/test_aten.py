@@ -93,6 +93,7 @@ CASES = {
             for each in (
                 *(F.relu, F.relu6, F.hardtanh, F.leaky_relu, F.elu, F.selu, F.celu, F.gelu, F.silu, F.mish, F.glu),
                 *(F.hardsigmoid, F.hardswish, F.softplus, F.logsigmoid, F.softsign, F.tanhshrink, torch.sigmoid),
+                *(F.hardshrink, F.softshrink),
             )
         ],
         IMAGES,

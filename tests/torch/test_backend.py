@@ -18,8 +18,8 @@ from anyconv.runtime import Executor
 from anyconv.runtime.weight_cache import WeightCache
 from anyconv.torch import compiled as plans
 from anyconv.torch.weights import Weight
-from placements import opencl_device
-from torch_parity import randomized
+from placements import BF16_SETS, HostWith, opencl_device
+from torch_parity import compiled_outcome, errors, outcome, randomized
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
@@ -164,6 +164,18 @@ def test_a_frozen_part_and_a_batch_norm_in_eval_mode():
     assert_same(script, convnet())
 
 
+def test_a_weight_may_be_unfrozen_or_pruned_where_dynamo_does_not_notice():
+    def script(module, forward):
+        module.requires_grad_(False)
+        results = [forward(images()).requires_grad]
+        module.requires_grad_(True)
+        results += [one_pass(module, forward), module[0].weight.grad]
+        module[0].weight.data, module[0].weight.grad = module[0].weight.data[:2], None
+        return results, forward(images())
+
+    assert_same(script, convnet()[:1], guard_filter_fn=torch.compiler.skip_guard_on_all_nn_modules_unsafe)
+
+
 def test_a_parameter_that_only_an_unused_output_needs_gets_no_gradient():
     def script(module, forward):
         used, _, detached = forward(images())
@@ -282,6 +294,10 @@ def test_a_gradient_penalty_has_second_derivatives():
     assert_same(script, convnet(dropout=0.3))
 
 
+def test_batched_gradients_give_a_jacobian():
+    assert_same(lambda _, forward: torch.autograd.functional.jacobian(forward, images(), vectorize=True), convnet())
+
+
 def test_saved_tensors_may_be_packed():
     def script(module, forward):
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
@@ -397,17 +413,33 @@ def test_a_buffer_that_each_call_assigns_is_not_planned_each_time(counted):
 
 def test_autocast_asks_for_bf16_and_gives_its_types(logged, counted):
     module, x, plannings = convnet(), images(), counted(plans.Compiled, "__init__", 4)
-    expected = module(x)
-    grads = torch.autograd.grad(expected.square().sum(), module.parameters())
-    with torch.autocast("cpu", torch.bfloat16):
-        found = compiled(module)(x)
-    found.float().square().sum().backward()
-    assert found.dtype == torch.bfloat16
+    module[2], module[3] = nn.SiLU(), nn.AvgPool2d(2)  # rounding would flip a ReLU or a maximum
+    expected = outcome(module, [x], True, dtype=torch.float64)
+
+    def under_autocast(own):
+        def forward(x):
+            with torch.autocast("cpu", torch.bfloat16):
+                y = compiled(own)(x)
+            assert y.dtype == torch.bfloat16
+            return y.float()
+
+        return forward
+
+    assert max(errors(outcome(module, [x], True, under_autocast), expected).values()) < 0.02
     assert [runner.placement.settings.precision for runner in plannings] == ["bf16"]
-    assert_close(
-        (found.float(), [each.grad for each in module.parameters()]), (expected, list(grads)), rtol=0.05, atol=0.02
-    )
     assert logged() == []
+
+
+@pytest.mark.parametrize("isa", BF16_SETS[-1:])
+def test_under_bf16_the_saved_activations_take_half_the_memory(isa, counted):
+    layers = [each for _ in range(4) for each in (nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.SiLU())]
+    module, inputs = randomized(nn.Sequential(*layers, nn.Conv2d(32, 32, 1))), [torch.randn(2, 32, 12, 12)]
+    runs, sizes = counted(Executor, "run", 1), {}
+    for precision in ("fp32", "bf16"):
+        found = compiled_outcome(module, inputs, True, devices=HostWith(isa), precision=precision)
+        sizes[precision] = sum(nbytes for _, nbytes in runs[-2].saved.blocks)
+    assert sizes["bf16"] < 0.55 * sizes["fp32"]
+    assert max(errors(found, outcome(module, inputs, True, dtype=torch.float64)).values()) < 0.03
 
 
 def test_distributed_data_parallel(tmp_path):

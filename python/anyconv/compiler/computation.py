@@ -42,5 +42,9 @@ class Computation:
         return first if self.has_gradients and first is not None and not first.shape else None
 
     @property
+    def only_saved(self) -> set[Edge]:
+        return set(self.saves).difference(planned_outputs(self.nodes, self.outputs), self.updates.values())
+
+    @property
     def results(self) -> list[Edge]:
         return [*planned_outputs(self.nodes, self.outputs), *self.updates.values(), *self.saves]

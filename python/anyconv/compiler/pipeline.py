@@ -51,7 +51,7 @@ def _compile(computation: Computation, placement: Placement) -> Plan:
     graph = fuse(graph, graph.static_edges(changing, on_weights.outputs))
     graph = expose_epilogues(graph)
     static = graph.static_edges(changing, on_weights.outputs)
-    types = assign_storage_types(graph, static, placement.settings, computation.loss)
+    types = assign_storage_types(graph, static, placement.settings, computation.loss, computation.only_saved)
 
     # Graph to steps: selection, layout planning and emission, until no chosen kernel fails its known-answer test.
     verification, sparse = Verification(static, reference), SparseWeights(computation)

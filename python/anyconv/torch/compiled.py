@@ -15,7 +15,7 @@ from ..graph import Array, DType, Edge, Graph, Origin, Tape
 from ..runner import Runner
 from ..system.forking import collector_paused
 from .partition import Group
-from .program import Variable
+from .program import Variable, found_in
 from .tensors import Layout
 from .translation import Translation
 from .weights import borrow, refresh
@@ -149,25 +149,28 @@ class _Function(torch.autograd.Function):
         compiled: Compiled = ctx.compiled
         token, *checked = ctx.saved_tensors
         inputs = [ctx.unchecked.get(index, tensor) for index, tensor in enumerate(checked)]
-        if torch.is_grad_enabled():
-            return None, *_differentiable_gradients(compiled.interface, inputs, grads)
+        if torch.is_grad_enabled() or not all(map(torch._C._has_storage, found_in(grads, Tensor))):
+            return None, *_gradients_by_pytorch(compiled.interface, inputs, grads)
         saved = vars(token.untyped_storage()).get("anyconv_saved")
         if saved is None:  # a hook has put a copy in the token's place
             saved = compiled.forward(inputs)[1]
         return None, *compiled.backward(inputs, saved, grads)
 
 
-def _differentiable_gradients(
+def _gradients_by_pytorch(
     interface: Interface, inputs: Sequence[Tensor], grads: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """For `create_graph=True`: PyTorch repeats the region, so that it has a graph of the gradients."""
-    # Aliases, so that autograd stops there even if one input was computed from another.
-    inputs = [each.view_as(each) for each in inputs]
-    with torch.autocast("cpu", enabled=False):
+    """For `create_graph=True` and for batched gradients, PyTorch repeats the region and differentiates that."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # Aliases, so that autograd stops there even if one input was computed from another.
+        inputs = [each.view_as(each) for each in inputs]
         outputs = interface.in_pytorch(inputs)
     given = {
         output: grad for output, grad in zip(outputs, grads, strict=True) if grad is not None and output.requires_grad
     }
     wrt = [each for each in inputs if each.requires_grad]
-    found = iter(torch.autograd.grad(list(given), wrt, list(given.values()), create_graph=True, allow_unused=True))
+    found = iter(
+        torch.autograd.grad(list(given), wrt, list(given.values()), create_graph=create_graph, allow_unused=True)
+    )
     return [next(found) if each.requires_grad else None for each in inputs]

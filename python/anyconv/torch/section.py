@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ _SHAPES_KEPT = 32
 _MOST_LIGHT_PLANS = 8  # of a section without products, whose work would never repay planning each new size
 _PRODUCTS = {"addmm", "bmm", "convolution", "linear", "matmul", "mm", "scaled_dot_product_attention"}
 _AUTOCAST_PRECISIONS: dict[torch.dtype | None, str] = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+# Dynamo's guards may skip a module's tensors, as PyTorch 2.11's do by default. This much of them is cheap to check.
+_weight_signature = attrgetter("requires_grad", "nbytes")
 
 
 class Section:
@@ -48,7 +52,8 @@ class Section:
     def __call__(self, *args: Any) -> Any:
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         modes = torch.is_grad_enabled(), autocast, _is_transformed()
-        key = (*modes, *(_signature(args[index]) for index in self._varying))
+        weights = tuple(map(_weight_signature, map(args.__getitem__, self._weights)))
+        key = (*modes, weights, *(_signature(args[index]) for index in self._varying))
         schedule = self._schedules.get(key, lambda: self._schedule(args, autocast))
         if isinstance(schedule, _Schedule):
             tensors = [args[index] for index in schedule.positions]

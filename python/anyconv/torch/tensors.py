@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,13 @@ from .program import Variable
 from .translation import EDGE_TYPES
 
 _TENSOR_TYPES = {dtype: kind for kind, dtype in EDGE_TYPES.items()}
+_storage_address = torch._C._data_address  # type: ignore[attr-defined]
 
-address_of: Callable[[Tensor], int] = Tensor.const_data_ptr  # type: ignore[attr-defined]
+
+def address_of(tensor: Tensor) -> int:
+    """Of its first element. `data_ptr` would count as a write."""
+    address: int = _storage_address(tensor) + tensor.storage_offset() * tensor.itemsize
+    return address
 
 
 class _Memory:

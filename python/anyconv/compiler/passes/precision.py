@@ -28,12 +28,15 @@ def for_gradients(settings: Settings) -> Settings:
     return settings if policy is None else replace(settings, precision=policy.name)
 
 
-def assign_storage_types(graph: Graph, static: Container[Edge], settings: Settings, loss: Edge | None) -> StorageTypes:
+def assign_storage_types(
+    graph: Graph, static: Container[Edge], settings: Settings, loss: Edge | None, saves: Container[Edge] = ()
+) -> StorageTypes:
+    """`saves` are the graph's outputs that only a backward pass reads, which takes them in any type."""
     policy = PRECISIONS[settings.precision]
     if not is_reduced(policy.activations):
         return {}
-    reduced = _on_their_way_to(policy.gemms, graph) & _made_from_a_gemm(graph, policy)
-    reduced -= _on_their_way_out(graph, policy, loss)
+    reduced = _on_their_way_to(policy.gemms, graph, saves) & _made_from_a_gemm(graph, policy)
+    reduced -= _on_their_way_out(graph, policy, loss, saves)
     if not policy.is_coarse:
         reduced |= _on_their_way_to({CONV}, graph)
     reduced -= _stored_beside_a_maximum(graph)
@@ -49,8 +52,8 @@ def _carried(node: Node) -> Iterator[Edge]:
         yield node.outputs[0]
 
 
-def _on_their_way_to(gemms: Container[Primitive], graph: Graph) -> set[Edge]:
-    """The activations that a GEMM rounds anyway.
+def _on_their_way_to(gemms: Container[Primitive], graph: Graph, saves: Container[Edge] = ()) -> set[Edge]:
+    """The activations that a GEMM rounds anyway, and those that are saved beside one, such as a SiLU's input.
 
     What follows the last one stays float32, such as logits and box coordinates. So do indices, the results of
     reductions, and operands that are broadcast, since those are mostly statistics.
@@ -63,6 +66,7 @@ def _on_their_way_to(gemms: Container[Primitive], graph: Graph) -> set[Edge]:
             carried = set(_carried(node))
             found -= set(node.outputs) - carried
             if not found.isdisjoint(carried):
+                found.update(edge for edge in carried if edge in saves)
                 is_elementwise = node.op in (MAP, NORMALIZE)
                 shape = next(iter(carried)).shape
                 alike = (
@@ -88,9 +92,9 @@ def _made_from_a_gemm(graph: Graph, policy: Precision) -> set[Edge]:
     return found
 
 
-def _on_their_way_out(graph: Graph, policy: Precision, loss: Edge | None) -> set[Edge]:
+def _on_their_way_out(graph: Graph, policy: Precision, loss: Edge | None, saves: Container[Edge]) -> set[Edge]:
     """What reaches an output, the loss, or a primitive such as softmax with no GEMM between, as a global skip does."""
-    found, summed = set(graph.outputs), {loss}
+    found, summed = {edge for edge in graph.outputs if edge not in saves}, {loss}
     for node in reversed(graph.nodes):
         if node.op in policy.gemms or node.op is MOMENTS:
             continue

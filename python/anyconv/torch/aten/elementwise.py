@@ -91,6 +91,8 @@ enter(
         "mish": ops.mish,
         "hardsigmoid": ops.hardsigmoid,
         "hardswish": ops.hardswish,
+        "hardshrink": lambda x, lambd=0.5: ops.where(abs(x) <= lambd, 0.0, x),
+        "softshrink": lambda x, lambd=0.5: ops.where(abs(x) <= lambd, 0.0, x - call("Sign", x) * lambd),
         "softplus": ops.softplus,
         "log_sigmoid": lambda x: -ops.softplus(-x),
     }
