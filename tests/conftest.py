@@ -1,16 +1,20 @@
+import gc
 import os
 from pathlib import Path
 
+import pyopencl
 import pytest
 
 import anyconv as ac
-from anyconv.backends.opencl.runtime import context
+import pocl_builds
 from anyconv.compiler.verification.verifier import Verification
 from arena_checking import checked_arenas
 from placements import PLACES
 
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # halves PoCL's compile time
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # or the oracles' idle threads spin on the cores of the other workers
+os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")  # likewise for MPICH's waiting ranks
+pyopencl.Program = pocl_builds.Program
 
 
 def pytest_addoption(parser):
@@ -21,6 +25,11 @@ def pytest_configure(config):
     if config.getoption("--check-arenas"):
         checked_arenas().start()
     config.addinivalue_line("markers", "faulty_driver: kernels may fail their known-answer tests")
+    config.addinivalue_line("markers", "optimized_builds: it runs OpenCL kernels for longer than it builds them")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through the objects of PyTorch and of all the tests
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,19 +62,15 @@ def _no_fallback(request):
 
 @pytest.fixture
 def quick_builds(monkeypatch):
-    """For tests that build many tiled kernels and run each once: PoCL's optimiser would be half of their time."""
-    usual = context._options
-
-    def options(device):  # not POCL_EXTRA_BUILD_FLAGS, which PoCL keeps for the rest of the process
-        return usual(device) + ["-cl-opt-disable"] * (device.platform.name == "Portable Computing Language")
-
-    monkeypatch.setattr(context, "_options", options)
+    """For tests that build many kernels and run each once: PoCL's optimizer would be half of their time."""
+    monkeypatch.setattr(pocl_builds.Program, "is_quick", True)
 
 
-@pytest.fixture
-def quick_tile_builds(request):
-    """`quick_builds`, where the test's place is LIBDNN."""
-    if "place" in request.fixturenames and request.getfixturevalue("place").backend == "libdnn":
+@pytest.fixture(autouse=True)
+def _quick_builds_above_the_backend(request):
+    """The tests of the backends, the devices and the manual are those that run optimized kernels."""
+    folder = request.path.relative_to(Path(__file__).parent).parts[0]
+    if folder not in ("backends", "examples", "hardware") and not request.node.get_closest_marker("optimized_builds"):
         request.getfixturevalue("quick_builds")
 
 

@@ -55,7 +55,6 @@ def host_like_a_gpu():
     return device
 
 
-@pytest.mark.usefixtures("quick_builds")
 @pytest.mark.parametrize(
     ("device", "precision", "optimizer"),
     [(host_like_a_gpu, "fp16", ac.optim.Adam()), (ac.CPUDevice, "fp32", None), (opencl_device, "fp32", ac.optim.SGD())],

@@ -18,7 +18,6 @@ def test_the_first_cases_show_no_mismatch(kind, count):
     assert tally.total() > 5 * count
 
 
-@pytest.mark.usefixtures("quick_builds")
 def test_the_first_kernels_show_no_mismatch_on_opencl():
     """A GPU's compiler is quicker. tests/onnx/test_random_graphs.py has OpenCL's first graphs."""
     seeds, tally = range(8 if opencl_device().device_type == "gpu" else 2), Counter()

@@ -70,6 +70,7 @@ def test_weights_may_lie_in_another_file_and_a_dimension_that_is_not_positive_is
     assert_close(session.run(normal(7, 40)), normal(7, 40) @ normal(40, 30))
 
 
+@pytest.mark.optimized_builds
 def test_a_file_that_is_fixed_to_one_image_runs_and_trains_on_64(place, models_dir):
     path, x = models_dir / "mnist.onnx", normal(64, 1, 28, 28)
     session = place.session(path)

@@ -8,8 +8,6 @@ import anyconv as ac
 from placements import BACKENDS
 from torch_oracle import assert_close, check, normal
 
-pytestmark = pytest.mark.usefixtures("quick_tile_builds")
-
 
 def test_a_channel_multiplier_is_not_mistaken_for_depthwise(place):
     check(lambda nn: nn.Conv2d(17, 34, 3, groups=17), normal(2, 17, 6, 5), place=place)

@@ -1,12 +1,10 @@
 """Graphs in which a usual fusion would change a value."""
 
 import numpy as np
-import pytest
 import torch
 
 from torch_oracle import assert_close, check, normal, of_function, twins, wired
 
-pytestmark = pytest.mark.usefixtures("quick_tile_builds")
 X = normal(2, 8, 6, 7)
 
 

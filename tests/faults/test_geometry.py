@@ -9,7 +9,6 @@ import anyconv as ac
 from onnx_oracle import build, node
 from torch_oracle import assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("quick_tile_builds")
 SAME = {"auto_pad": "SAME_UPPER"}
 
 

@@ -8,7 +8,6 @@ import anyconv as ac
 from onnx_oracle import build, node
 from torch_oracle import assert_close, normal, twins
 
-pytestmark = pytest.mark.usefixtures("quick_tile_builds")
 MSE = ac.losses.MSE()
 
 

@@ -5,7 +5,6 @@ import anyconv as ac
 from torch_oracle import check, normal
 
 CHANNELS = [1, 2, 3, 8, 17, 32, 65]
-pytestmark = pytest.mark.usefixtures("quick_tile_builds")
 
 
 def geometry(seed):

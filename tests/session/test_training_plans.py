@@ -34,7 +34,6 @@ def test_a_profile_times_the_rows_of_explain(optimizer):
     assert all(row.seconds > 0 and row.flops > 0 for row in profile if row.op == "conv_weight_grad")
 
 
-@pytest.mark.usefixtures("quick_builds")
 @pytest.mark.parametrize(
     ("method", "on"), [("explain", "cpu"), ("profile", "cpu"), ("tune_kernels", "cpu"), ("profile", "opencl")]
 )

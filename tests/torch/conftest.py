@@ -1,5 +1,10 @@
+import logging
+
 import pytest
 import torch
+
+# Or pytest gives it a handler, for which Dynamo formats a record of all that it does.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)

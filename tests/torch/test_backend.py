@@ -98,7 +98,7 @@ def test_a_users_loop_trains_alike_with_the_same_dropout_masks(logged):
     assert logged() == []
 
 
-def test_it_trains_on_opencl(quick_builds, counted):
+def test_it_trains_on_opencl(counted):
     def one_step(module, forward):
         outputs = one_pass(module, forward)
         torch.optim.SGD(module.parameters(), 0.001).step()

@@ -29,6 +29,7 @@ def smooth_resnet(nn):
     )
 
 
+@pytest.mark.optimized_builds
 def test_ten_sgd_steps_track_float64_pytorch(place):
     ours, theirs = twins(smooth_resnet)
     start, y = ours.state_dict(), np.arange(4)
