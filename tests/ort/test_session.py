@@ -288,6 +288,17 @@ def test_float64_that_is_only_cast_to_float32_runs(ort):
     np.testing.assert_array_equal(session.run(None, {"x": x})[0], x.astype(np.float32) * np.float32(0.1), strict=True)
 
 
+def test_a_sequence_is_a_list(ort, status):
+    nodes = "y = ConcatFromSequence<axis=0>(s) pieces = SplitToSequence(y)"
+    session = ort.InferenceSession(parsed(f"(seq(float[N]) s) => (seq(float[1]) pieces) {{ {nodes} }}"))
+    ports = *session.get_inputs(), *session.get_outputs()
+    assert [(port.type, port.shape) for port in ports] == [("seq(tensor(float))", [])] * 2
+    (pieces,) = session.run(None, {"s": [np.float32([1, 2]), np.float32([3])]})
+    assert [each.tolist() for each in pieces] == [[1], [2], [3]]
+    with pytest.raises(status.InvalidArgument):
+        session.run(None, {"s": np.float32([1, 2])})
+
+
 def test_a_seed_makes_random_operators_repeat(ort):
     def drawn(seed):
         ort.set_seed(seed)

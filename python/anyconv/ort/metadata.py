@@ -58,6 +58,31 @@ class NodeArg:
         return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
+class _SequenceArg(NodeArg):
+    """A list of arrays, whose shapes ONNX Runtime neither reports nor checks."""
+
+    def __init__(self, value: ValueInfoProto) -> None:
+        super().__init__(value.name, value.type.sequence_type.elem_type.tensor_type.elem_type, None)
+        self.type = f"seq({self.type})"
+
+    def _checked(self, value: Any) -> Any:
+        if not isinstance(value, list):
+            raise errors.InvalidArgument(
+                f'"{self.name}" is a {self.type}, so it takes a list; got {type(value).__name__}.'
+            )
+        return list(map(super()._checked, value))
+
+
+def _is_sequence(value: ValueInfoProto) -> bool:
+    return bool(value.type.HasField("sequence_type"))
+
+
+def _input(value: ValueInfoProto) -> NodeArg:
+    if _is_sequence(value):
+        return _SequenceArg(value)
+    return NodeArg(value.name, value.type.tensor_type.elem_type, _shape(value))
+
+
 def _fits(shape: Sequence[int], declared: Sequence[Size]) -> bool:
     return len(shape) == len(declared) and all(
         size == wanted or not isinstance(wanted, int) for size, wanted in zip(shape, declared, strict=True)
@@ -95,7 +120,7 @@ def ports_of(model: onnx.ModelProto, options: SessionOptions) -> Ports:
     stored = {tensor.name for tensor in graph.initializer}
     # Before IR version 4 every initializer had to be listed as an input, so none is meant as one.
     inputs = [_normalized(value, options) for value in graph.input if value.name not in stored or model.ir_version >= 4]
-    feedable = {value.name: NodeArg(value.name, value.type.tensor_type.elem_type, _shape(value)) for value in inputs}
+    feedable = {value.name: _input(value) for value in inputs}
     inferred = _inferred_outputs(model, inputs)
     names = {size.dim_param for value in (*inputs, *graph.value_info) for size in value.type.tensor_type.shape.dim}
     return Ports(
@@ -117,6 +142,8 @@ def _shape(value: ValueInfoProto) -> _Shape:
 
 def _normalized(value: ValueInfoProto, overrides: SessionOptions) -> ValueInfoProto:
     """With the free dimension overrides, and with no size of -1, which shape inference would compute with."""
+    if _is_sequence(value):
+        return value
 
     def fixed(size: TensorShapeProto.Dimension) -> Size:
         if isinstance(declared := _size(size), int):
@@ -155,6 +182,8 @@ def _inferred_outputs(model: onnx.ModelProto, inputs: Sequence[ValueInfoProto]) 
 
 def _merged(declared: ValueInfoProto, inferred: ValueInfoProto, names: Collection[str]) -> NodeArg:
     """A number wins over a name, the declared name over the inferred one, and a conflict leaves the size unknown."""
+    if _is_sequence(declared):
+        return _SequenceArg(declared)
 
     def merged(stated: Size, found: Size) -> Size:
         if isinstance(stated, int):

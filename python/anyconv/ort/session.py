@@ -163,7 +163,7 @@ class InferenceSession:
         except Error as error:
             raise errors.translated(error, errors.Fail) from error
         if self._sess_options.enable_profiling:
-            self._profiled = session, [array.copy() for array in arrays]
+            self._profiled = session, deepcopy(arrays)
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
     def run_with_ort_values(

@@ -41,6 +41,8 @@ class OrtValue:
     """One that is made for a GPU is on the "cpu" too, and says so. A session copies it at each run."""
 
     def __init__(self, array: Array) -> None:
+        if isinstance(array, list):
+            raise errors.NotImplemented("An OrtValue holds one tensor. Use `run`, which gives a sequence as a list.")
         self._array = array
 
     @classmethod
