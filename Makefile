@@ -11,7 +11,7 @@ FORMATTED = $(shell find cl_kernels csrc tests/native benchmarks/prototypes -nam
 .PHONY: differential sanitize fuzz long-runs
 .PHONY: demo test test-native test-asan test-tsan test-neon test-nehalem lint format wheel clean
 .PHONY: bench bench-overheads bench-planning bench-train bench-scaling bench-layers bench-zoo bench-gpu bench-regression
-.PHONY: bench-serving bench-input bench-accuracy bench-torch torch-zoo libraries zoo-parameters rapidocr figures
+.PHONY: bench-serving bench-input bench-accuracy bench-torch bench-torch-gpu torch-zoo libraries zoo-parameters rapidocr figures
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-demo
@@ -92,6 +92,10 @@ bench-train: $(VENV)/.extra-bench
 bench-torch: $(VENV)/.extra-bench
 	$(BIN)/python benchmarks/torch_compile.py training $(ARGS)
 	$(BIN)/python benchmarks/torch_compile.py inference $(ARGS)
+
+bench-torch-gpu: $(VENV)/.built
+	$(BIN)/python -m pip install --quiet torch
+	$(BIN)/python benchmarks/torch_compile_gpu.py $(ARGS)
 
 # Beside PyTorch's DataLoader, with torchvision. ARGS=loader or, on a GPU, ARGS=epoch.
 bench-input: build/zoo-venv/.ready

@@ -202,6 +202,8 @@ def tables(runs: Runs) -> dict[str, str]:
         "backend-training": table([f"backend training {name}" for name in TITLES], _over("PyTorch", "torch.compile")),
         "backend-inference": table([f"backend inference {name}" for name in TITLES], _over("PyTorch", "torch.compile")),
         "backend-first-call": table([f"backend inference {name} first call" for name in TITLES]),
+        "backend-first-step": table([f"backend training {name} first call" for name in TITLES]),
+        "backend-gpu": table(["backend gpu"], _over("Session.train_step", "PyTorch on CUDA")),
         "time-to-accuracy": table(["time to accuracy"]),
         "layers": table(["layers inference", "layers training"], [OVER + "ONNX Runtime", OVER + "PyTorch"]),
         "gpu": _gpu(runs),

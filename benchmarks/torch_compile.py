@@ -26,7 +26,7 @@ WORKS = {"training": "an SGD step at batch 16", "inference": "inference at batch
 TOLERANCE = 1e-4  # of the first loss
 
 
-def _network(name: str) -> Any:
+def network(name: str) -> Any:
     """With dropout off, so that the losses can be compared.
 
     BatchNorm gets the statistics of a batch. With its initial ones the signal fades, and any result would agree.
@@ -54,7 +54,7 @@ def _work(name: str, work: str, backend: str | None, threads: int) -> Work:
 
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
-    model, batch = _network(name).train(work == "training"), 16 if work == "training" else 1
+    model, batch = network(name).train(work == "training"), 16 if work == "training" else 1
     forward = model if backend is None else torch.compile(model, backend=backend)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
     x, y = torch.randn(batch, 3, 224, 224).to(memory_format=torch.channels_last), torch.randint(1000, (batch,))
