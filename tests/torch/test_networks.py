@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from torch_parity import compiled_outcome, errors, loaded_outcome, outcome, randomized
+from torch_ties import without_ties
 
 
 def unit(inputs, outputs, kernel, activation, **options):
@@ -79,3 +80,20 @@ def test_both_routes_match_eager_pytorch(network, training, logged):
     for route in (compiled_outcome, loaded_outcome):
         assert max(errors(route(module, inputs, training), expected).values()) < 1e-4, route
     assert logged() == []
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_zoo_forgives_a_tie_and_no_fault(is_faulty):
+    """Two inputs, a rounding error apart, have one unit on either side of its ReLU's kink."""
+    module, x = (
+        randomized(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(True), nn.Conv2d(8, 8, 3))),
+        torch.randn(2, 3, 8, 8),
+    )
+    with torch.no_grad():
+        module[0].bias[0] += 2e-6 - module[0](x)[0, 0, 2, 2]
+    nudged = x - 4e-6 * F.pad(module[0].weight[0].detach(), (2, 3, 2, 3)) / module[0].weight[0].detach().square().sum()
+    found, expected = outcome(module, [nudged], True), outcome(module, [x], True, dtype=torch.float64)
+    found["gradients"]["0.weight"] *= 1.001 if is_faulty else 1
+    assert errors(found, expected)["gradients"] > 1e-3
+    *_, fit = without_ties(found["gradients"], expected["gradients"], module, [x], near=1e-4)
+    assert (errors(found | {"gradients": fit}, expected)["gradients"] > 1e-4) == is_faulty

@@ -3,8 +3,8 @@
     PYTHONPATH=tests python tests/torch/zoo.py [name ...]
 
 It needs both packages, and so is not part of the test suite. Each model has random weights, and is compared with itself
-in float64: the outputs in eval mode, and in training the outputs, the gradients and the buffers. A result may be off by
-TOLERANCE, or by MARGIN times as much as PyTorch's own float32 is. No operator may be left to PyTorch.
+in float64: the outputs in eval mode, and in training the outputs, the gradients and the buffers. Each tensor must be
+within TOLERANCE in relative L2, the gradients after torch_ties.py. No operator may be left to PyTorch.
 """
 
 import argparse
@@ -20,12 +20,9 @@ from torch import nn
 from torchvision.models import detection
 
 from torch_parity import compiled_outcome, errors, loaded_outcome, outcome, randomized
+from torch_ties import without_ties
 
 TOLERANCE = 1e-4
-MARGIN = 10
-# One ReLU whose input rounds to the other side of 0 moves the gradients by a thousandth, in either library. That is
-# chance, and a fault is not, so gradients alone that are off get another batch.
-BATCHES = 4
 
 
 def vision(name, **options):
@@ -98,6 +95,14 @@ MODELS = {
 }
 
 
+def damped(module):
+    """With small residual branches, as in a trained ResNet-50. A fresh one amplifies rounding errors fortyfold."""
+    for part in module.modules():
+        if isinstance(part, torchvision.models.resnet.Bottleneck):
+            part.bn3.weight.detach().mul_(0.2)
+    return module
+
+
 def without_randomness(module):
     """ac.load draws its own masks."""
     for part in module.modules():
@@ -108,12 +113,15 @@ def without_randomness(module):
     return module
 
 
-def compared(route, module, inputs, training):
-    """For each kind of result, the route's error and whether that is allowed."""
-    expected = outcome(module, inputs, training, dtype=torch.float64)
-    own, found = (errors(each(module, inputs, training), expected) for each in (outcome, route))
-    kinds = ("outputs", "buffers", "gradients") if training else ("outputs",)
-    return [(found[kind], found[kind] <= max(TOLERANCE, MARGIN * own[kind])) for kind in kinds]
+def compared(route, module, inputs):
+    """The largest errors of the outputs in eval mode, and of the outputs, buffers and gradients in training."""
+    evaluated = errors(route(module, inputs, False), outcome(module, inputs, False, dtype=torch.float64))
+    found, expected = route(module, inputs, True), outcome(module, inputs, True, dtype=torch.float64)
+    trained = errors(found, expected)
+    fits = without_ties(found["gradients"], expected["gradients"], module, inputs, near=TOLERANCE)
+    while trained["gradients"] > TOLERANCE and (fit := next(fits, None)):
+        trained = errors(found | {"gradients": fit}, expected)
+    return evaluated["outputs"], trained["outputs"], trained["buffers"], trained["gradients"]
 
 
 def check(name, log):
@@ -121,20 +129,14 @@ def check(name, log):
     build, side = MODELS[name]
     torch.manual_seed(0)
     torch.compiler.reset()
-    module, results = randomized(build()), []
-    batches = [[torch.randn(4, 3, side, side)] for _ in range(BATCHES)]
-    for route in (compiled_outcome, loaded_outcome):
-        module = without_randomness(module) if route is loaded_outcome else module
-        results += compared(route, module, batches[0], training=False)
-        while not (trained := compared(route, module, batches[0], training=True))[-1][1] and len(batches) > 1:
-            if not all(is_allowed for _, is_allowed in trained[:-1]):
-                break
-            del batches[0]
-        results += trained
+    module, inputs = damped(randomized(build())), [torch.randn(4, 3, side, side)]
+    results = *compared(compiled_outcome, module, inputs), *compared(loaded_outcome, without_randomness(module), inputs)
     lines = [record.getMessage() for record in log.buffer]
     log.flush()
-    print(f"{name:<30}", *(f"{error:7.0e}{' ' if is_allowed else '!'}" for error, is_allowed in results), *lines)
-    return all(is_allowed for _, is_allowed in results) and not lines
+    print(
+        f"{name:<30}", *(f"{error:7.0e}{' ' if error <= TOLERANCE else '!'}" for error in results), *lines, flush=True
+    )
+    return all(error <= TOLERANCE for error in results) and not lines
 
 
 def main():
