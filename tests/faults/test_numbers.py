@@ -53,6 +53,16 @@ def test_batch_norm_refuses_to_train_on_one_value_a_channel(place):
         session.train_step(x, x, loss=MSE, optimizer=ac.optim.SGD())
 
 
+@pytest.mark.parametrize(("side", "steps"), [(1, 2), (2, 3)])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_lone_last_sample_joins_another_batch_only_if_batch_norm_needs_that(side, steps, shuffle):
+    model, x = ac.layers.BatchNorm2d(3), normal(9, 3, side, side)
+    options = {"optimizer": ac.optim.SGD(), "batch_size": 4, "shuffle": shuffle}
+    history = ac.Session(model).fit(x, np.arange(9.0), loss=lambda y, target: y.sum() * 0 + target.mean(), **options)
+    assert history["loss"] == pytest.approx([4])  # each of 0 to 8, once
+    assert model.state_dict()["num_batches_tracked"] == steps
+
+
 def test_an_empty_batch_gives_an_empty_output_and_training_refuses_it(place):
     layers, x = ac.layers, np.zeros((0, 3, 6, 6))
     session = place.session(ac.Sequential(layers.Conv2d(3, 8, 3), layers.MaxPool2d(2), layers.Flatten()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
-from itertools import repeat, tee
+from itertools import chain, islice, pairwise, repeat, tee
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..system.portability import usable_processors
 from ..system.worker_process import CAN_FORK
 from . import fingerprint
 from .data_parallel.collectives import Shard
-from .data_parallel.ranks import Ranks
+from .data_parallel.ranks import ALONE, Ranks
 from .fingerprint import Fingerprint
 
 _LocatedShard = tuple[slice, Shard]  # with its rows in the whole data
@@ -79,10 +79,6 @@ def _shard(ranks: Ranks, start: int, samples: int) -> _LocatedShard:
     return slice(start + rows.start, start + rows.stop), Shard(ranks, rows, samples, is_idle=ranks.rank >= busy)
 
 
-def _shards(ranks: Ranks, samples: int, size: int) -> Iterator[_LocatedShard]:
-    return (_shard(ranks, start, min(size, samples - start)) for start in range(0, samples, size))
-
-
 class Batches(ABC):
     count: int | None  # batches in an epoch, if that is known
 
@@ -92,6 +88,9 @@ class Batches(ABC):
 
     def fingerprint(self) -> Fingerprint:
         return {}
+
+    def avoid_lone_sample(self, can_train_on: Callable[[Batch], bool]) -> None:  # noqa: B027
+        """If the last batch has one sample, and that is too few, it joins the batch before."""
 
     def close(self) -> None:  # noqa: B027
         """Ends its worker processes."""
@@ -129,12 +128,25 @@ class _Indexed(Batches):
         self._samples, self._used, self._size = samples, batching.used(samples, what), batching.size
         self.count = -(-self._used // batching.size)
 
+    def avoid_lone_sample(self, can_train_on: Callable[[Batch], bool]) -> None:
+        if self._used > self._size and self._used % self._size == 1:
+            first = next(self.epoch(ALONE, np.random.default_rng(0)))
+            if not can_train_on(
+                Batch(*_taken(first.x, first.y, slice(1)), _shard(ALONE, 0, 1)[1], first.normalization)
+            ):
+                self.count = self._used // self._size
+
+    def _shards(self, ranks: Ranks) -> Iterator[_LocatedShard]:
+        """The last batch takes all that is left."""
+        bounds = chain(islice(range(0, self._used, self._size), self.count), [self._used])
+        return (_shard(ranks, start, end - start) for start, end in pairwise(bounds))
+
     def _order(self, random: np.random.Generator | None, shuffle: bool) -> Array:
         return random.permutation(self._samples) if random and shuffle else np.arange(self._samples)
 
     def _loaded(self, loader: Loader, ranks: Ranks, keys: Callable[[slice], Any]) -> Iterator[Batch]:
         """`keys` gives the loader's for some places in the epoch."""
-        places, shards = tee(_shards(ranks, self._used, self._size))
+        places, shards = tee(self._shards(ranks))
         pairs = loader.batches((keys(rows) for rows, _ in places), -(-min(self._size, self._used) // ranks.size))
         return (Batch(x, y, shard) for (x, y), (_, shard) in zip(pairs, shards, strict=True))
 
@@ -149,7 +161,7 @@ class _Arrays(_Indexed):
 
     def epoch(self, ranks: Ranks, random: np.random.Generator | None = None, shuffle: bool = False) -> Iterator[Batch]:
         if random is None or not shuffle:
-            return (Batch(*_taken(self._x, self._y, rows), s) for rows, s in _shards(ranks, self._used, self._size))
+            return (Batch(*_taken(self._x, self._y, rows), s) for rows, s in self._shards(ranks))
         # A broadcast or mapped array may be far larger than the memory.
         gathered = sum(array[: self._size].nbytes for array in self._x + self._y) // ranks.size
         if (needed := gathered + self._samples * INT.itemsize) > HOST.capacity:

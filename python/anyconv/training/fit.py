@@ -36,6 +36,7 @@ class Stepping(NamedTuple):
     batches: int  # in a step
     add: Callable[[Batch, np.random.Generator], float]  # gives the loss. With one batch in a step, it updates too.
     update: Callable[[], None]
+    can_train_on: Callable[[Batch], bool]
 
 
 @dataclass
@@ -82,6 +83,7 @@ class Fit:
             progress = self._start(seed, file)
             if not progress.is_over:
                 try:
+                    self.data.avoid_lone_sample(self.stepping.can_train_on)
                     self._train(progress, file, has_callbacks)
                     assign(progress.average)
                 finally:

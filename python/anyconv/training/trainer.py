@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -184,8 +184,16 @@ class Trainer:
         def step(batch: Batch, random: np.random.Generator) -> float:
             return self.step(batch.x, batch.y, loss, optimizer, batch.shard, random, recorder, batch.normalization)
 
+        def can_train_on(batch: Batch) -> bool:
+            """BatchNorm over 1x1 maps cannot on one sample."""
+            seen = batch.x if batch.normalization is None else batch.x[0].transpose(0, 3, 1, 2)
+            with suppress(ShapeError):
+                self._trace(seen, batch.y, loss, True, batch.shard)
+                return True
+            return False
+
         if batches == 1:
-            return Stepping(1, step, lambda: None)
+            return Stepping(1, step, lambda: None, can_train_on)
         accumulator = Accumulator(is_sum=getattr(loss, "reduction", None) == "sum")
         updates: LRUCache[Hashable, TrainingPlan] = LRUCache(_UPDATES_KEPT)
 
@@ -197,7 +205,7 @@ class Trainer:
             self._apply(updates.get((optimizer._settings(), *accumulator.pending), new_plan), [], optimizer, recorder)
             accumulator.pending.clear()
 
-        return Stepping(batches, partial(self._accumulate, loss, optimizer, accumulator), update)
+        return Stepping(batches, partial(self._accumulate, loss, optimizer, accumulator), update, can_train_on)
 
     def _accumulate(
         self, loss: Loss, optimizer: Optimizer, accumulator: Accumulator, batch: Batch, random: np.random.Generator
