@@ -28,6 +28,7 @@ from .activations import (
     Softsign,
     Tanh,
 )
+from .attention import MultiheadAttention
 from .containers import ModuleList, Sequential
 from .convolution import Conv1d, Conv2d, Conv3d, ConvolutionalLayer, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from .embedding import Embedding
@@ -123,6 +124,7 @@ __all__ = [
     "MaxUnpool3d",
     "Mish",
     "ModuleList",
+    "MultiheadAttention",
     "PReLU",
     "PixelShuffle",
     "ReLU",

@@ -29,6 +29,7 @@ from .functional.activations import (
     softsign,
     tanh,
 )
+from .functional.attention import scaled_dot_product_attention
 from .functional.conv_linear import (
     conv1d,
     conv2d,
@@ -153,6 +154,7 @@ __all__ = [
     "randn_like",
     "relu",
     "relu6",
+    "scaled_dot_product_attention",
     "selu",
     "sigmoid",
     "silu",

@@ -26,10 +26,14 @@ class Scope:
         if self.static.issuperset(node.inputs):
             self.static.update(node.outputs)
 
+    def any_writer(self, edge: Edge) -> Node | None:
+        """The node that computes `edge`, if the edge's values are not asked for."""
+        return None if self.graph.is_output(edge) else self._writers.get(edge)
+
     def writer(self, edge: Edge, *ops: Primitive) -> Node | None:
-        """The node that computes `edge`, if it is one of `ops` and the edge's values are not asked for."""
-        writer = self._writers.get(edge)
-        return writer if writer and writer.op in ops and not self.graph.is_output(edge) else None
+        """As `any_writer`, if it is one of `ops`."""
+        writer = self.any_writer(edge)
+        return writer if writer and writer.op in ops else None
 
     def views(self, edge: Edge, *ops: Primitive) -> list[Node]:
         """The nodes of these kinds that lead straight to `edge`, from the last. No pattern has more than a few."""

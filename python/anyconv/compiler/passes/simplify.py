@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import partial
 
 from ...graph import FLOAT, Edge, Graph, Node, Primitive
-from ...ops.primitives import AVG_POOL, CONV, MAX_POOL
+from ...ops.primitives import AVG_POOL, CONV, MATMUL, MAX_POOL
 from ...ops.primitives.normalization import NORMALIZE
 from ...ops.primitives.scalar import ADD, AFFINE, CAST, DIV, MUL, SUB
 from ...ops.primitives.views import ASSEMBLE, PERMUTE, RESHAPE, SLICE, broadcast, concat, reshape
 from ...ops.window import Window
 from . import normalizations, patterns
+from .attention import attention
 from .padding import absorb_padding, drop_idle_taps, pad_after_permuting
 from .rewriting import rewrite
 from .scope import Scope, operands
@@ -130,6 +131,7 @@ _RULES: dict[Primitive, list[Callable[[Node, Scope], list[Node] | None]]] = {
     PERMUTE: [pad_after_permuting],
     RESHAPE: [normalizations.group_norm],
     CONV: [absorb_padding, drop_idle_taps],
+    MATMUL: [attention],
     MAX_POOL: [absorb_padding],
     AVG_POOL: [absorb_padding, _pool_before_convolving],
     CAST: [_skip_exact_cast],

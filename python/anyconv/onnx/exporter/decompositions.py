@@ -69,6 +69,11 @@ def _plane_max_unpool(x: Edge, indices: Edge, sizes: Sequence[int]) -> Edge:
     return call("ScatterElements", zeros, indices.flatten(2), x.flatten(2), axis=2).reshape(*x.shape[:2], *sizes)
 
 
+def _causal_mask(scores: Edge) -> Edge:
+    rows, columns = (call("Range", 0, size, 1) for size in scores.shape[-2:])
+    return call("Where", rows[:, None] < columns, -math.inf, scores)
+
+
 def _embedding(weight: Edge, ids: Edge, *, padding_idx: int | None) -> Edge:
     return call("Gather", weight, ids if as_edge(ids).dtype == INT else call("Cast", ids, to=INT))
 
@@ -94,6 +99,7 @@ def _recurrent(
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "AdaptiveAveragePool": _adaptive_average_pool,
     "AdaptiveMaxPool": _adaptive_max_pool,
+    "CausalMask": _causal_mask,
     "Detach": lambda x: call("Identity", x),
     "Embedding": _embedding,
     "PlaneMaxPool": _plane_max_pool,

@@ -5,6 +5,7 @@ The functions are the model's own, and the bodies that ONNX defines for operator
 
 from __future__ import annotations
 
+import inspect
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -61,6 +62,14 @@ def all_nodes(nodes: Iterable[NodeProto], depth: int = 0) -> Iterator[NodeProto]
 
 def _callee(node: NodeProto) -> _Key:
     return node.domain, node.op_type, node.overload
+
+
+def _is_built_in(node: NodeProto) -> bool:
+    """Attention is, in the forms that its operator takes."""
+    if node.op_type != "Attention":
+        return node.op_type in OPERATORS
+    options = inspect.signature(OPERATORS["Attention"].function).parameters
+    return len(node.input) <= 4 and len(node.output) == 1 and all(each.name in options for each in node.attribute)
 
 
 @cache
@@ -142,7 +151,7 @@ class Inliner:
             self._branch(node, scope)
         elif node.op_type in BODIES:
             self._loop(over_the_batch(node) if is_batched_scan(node, self._opset) else node, scope)
-        elif node.op_type in OPERATORS or not _has_body(node.op_type, self._opset) or not self._expand(node, scope):
+        elif _is_built_in(node) or not _has_body(node.op_type, self._opset) or not self._expand(node, scope):
             self.nodes.append(node)
 
     def _own_names(self, prefix: str, nodes: Iterable[NodeProto], taken: Iterable[str] = ()) -> dict[str, str]:

@@ -11,7 +11,9 @@ from collections.abc import Container, Sequence
 from ..network import Call
 from .subgraphs import BODIES
 
-_LAYERS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "QLinearConv", "RNN"})
+_LAYERS = frozenset(
+    {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "QLinearConv", "RNN"}
+)
 # No operand's values decide a shape, as those after the first may in other operators.
 _ON_VALUES = _LAYERS | {"Add", "Concat", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub", "Sum", "Where"}
 # The first operand's do too.

@@ -106,6 +106,8 @@ def _missing_feature(call: Call, used: set[str], doubles: set[str]) -> str | Non
         for name, value in call.attrs.items():
             if name not in arguments:
                 return f"{call.op} with {name}={value}"
+    if call.op == "Attention" and (len(call.inputs) > 4 or len(call.outputs) > 1):  # whose function could not be read
+        return "Attention with a cache"
     if (count := _output_count(call, used)) > _MOST_OUTPUTS.get(call.op, count):
         return f"{call.op} with {count} outputs"
     if call.op == "Log1p" and call.inputs[0] in doubles:

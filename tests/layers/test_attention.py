@@ -1,0 +1,177 @@
+"""Attention: as a function, as a layer, and as files spell it."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import anyconv as ac
+from anyconv.ops.primitives import attention
+from onnx_oracle import build, node, runtime, saved
+from torch_oracle import OURS, THEIRS, assert_close, check, normal, of_function
+
+QKV = normal(2, 4, 7, 8), normal(2, 4, 9, 8), normal(2, 4, 9, 5)
+KEPT = normal(2, 1, 7, 9) > -0.5
+KEPT[0, 0, 3] = False  # a query with no key
+
+
+@pytest.fixture(params=["whole", "blocks"])
+def _blocks(request, monkeypatch):
+    if request.param == "blocks":
+        monkeypatch.setattr(attention, "_BLOCK_SCORES", 1)
+        monkeypatch.setattr(attention, "_BLOCK_QUERIES", 3)
+
+
+def given(F, array):
+    return array if F is ac.ops else torch.tensor(array, dtype=torch.bool if array.dtype == bool else torch.float64)
+
+
+FORMS = {
+    "plain": lambda F, q, k, v: F.scaled_dot_product_attention(q, k, v),
+    "self": lambda F, q, k, v: F.scaled_dot_product_attention(k, k, k, scale=0.1),
+    "causal": lambda F, q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
+    "mask": lambda F, q, k, v: F.scaled_dot_product_attention(q, k, v, given(F, KEPT)),
+    "bias": lambda F, q, k, v: F.scaled_dot_product_attention(q, k, v, v[0, :, :7, :1] * v[0, :, None, :, 1]),
+    "key-bias": lambda F, q, k, v: F.scaled_dot_product_attention(q, k, v, v[:, :1, None, :, 0]),
+    "groups": lambda F, q, k, v: F.scaled_dot_product_attention(q, k[:, :2], v[:, 2:], enable_gqa=True),
+    "one-head": lambda F, q, k, v: F.scaled_dot_product_attention(q[0, 0], k[0, 0], v[0, 0], is_causal=True),
+}
+
+
+@pytest.mark.usefixtures("_blocks")
+@pytest.mark.parametrize("name", FORMS)
+def test_attention_matches_pytorch_and_is_one_operation(name):
+    session = check(of_function(FORMS[name]), *QKV)
+    assert {part for row in session.explain(*QKV) if row.op == "matmul" for part in row.fused} <= {"attention"}
+    assert any("attention" in (row.op, *row.fused) for row in session.explain(*QKV))
+
+
+@pytest.mark.parametrize("name", ["causal", "key-bias", "groups"])
+def test_attention_is_saved_for_any_number_of_tokens(name, tmp_path):
+    shapes = [("batch", 4, "queries", 8), ("batch", 4, "keys", 8), ("batch", 4, "keys", 5)]
+    path = saved(of_function(FORMS[name])(OURS), tmp_path, input_shapes=shapes)
+    assert_close(runtime(path)(*QKV), FORMS[name](THEIRS.F, *(torch.tensor(x).double() for x in QKV)))
+
+
+def shifted_windows(F, q, k, v):
+    """As Swin writes it: a bias for each head, and in another shape a mask for each window."""
+    scores = q * 0.3 @ k.transpose(-2, -1) + v[0, :, :7, :1] * v[0, :, None, :, 1]
+    scores = (scores.view(1, 2, 4, 7, 9) + given(F, KEPT[None] * np.float32(4))).view(-1, 4, 7, 9)
+    return F.softmax(scores, -1) @ v
+
+
+def filled(F, q, k, v):
+    weights = F.softmax(F.where(given(F, KEPT), F.tanh(q @ k.transpose(-2, -1) / 3), -1e9), -1)
+    return F.where(weights != weights, 0.0, weights) @ v
+
+
+@pytest.mark.usefixtures("_blocks")
+@pytest.mark.parametrize("spelling", [shifted_windows, filled])
+def test_other_spellings_are_recognized(spelling):
+    rows = check(of_function(spelling), *QKV).explain(*QKV)
+    assert not any("softmax" in row.fused and "attention" not in row.fused for row in rows)
+    assert any("attention" in (row.op, *row.fused) for row in rows)
+
+
+@pytest.mark.usefixtures("_blocks")
+@pytest.mark.parametrize(
+    "near_miss",
+    [
+        lambda F, q, k, v: F.softmax(q @ k.transpose(2, 3), 2) @ v,
+        lambda F, q, k, v: (weights := F.softmax(q @ k.transpose(2, 3), 3)) @ v + weights[..., :5],
+        lambda F, q, k, v: F.softmax((scores := q @ k.transpose(2, 3)) - scores.mean(2, keepdim=True), 3) @ v,
+        lambda F, q, k, v: F.softmax((q @ k.transpose(2, 3)).reshape(2, 4, 9, 7), 3).reshape(2, 4, 7, 9) @ v,
+    ],
+)
+def test_a_near_miss_keeps_its_own_values(near_miss):
+    check(of_function(near_miss), *QKV)
+
+
+@pytest.mark.usefixtures("_blocks")
+@pytest.mark.parametrize("options", [{}, {"is_causal": 1, "scale": 0.2}])
+def test_onnxs_attention_runs_and_is_saved(options, tmp_path):
+    q, k, v = normal(2, 7, 32), normal(2, 9, 16), normal(2, 9, 10)
+    call = node("Attention", "q k v bias", q_num_heads=4, kv_num_heads=2, **options)
+    model = build([call], {"q": q.shape, "k": k.shape, "v": v.shape}, stored={"bias": normal(7, 9)}, opset=23)
+    ac.save(ac.load(model), tmp_path / "saved.onnx")
+    for run in (ac.Session(model).run, runtime(tmp_path / "saved.onnx")):
+        assert_close(run(q, k, v), runtime(model)(q, k, v))
+
+
+def arena_bytes(tokens, is_causal, loss):
+    model = of_function(lambda F, x: F.scaled_dot_product_attention(*layer(x).chunk(3, -1), is_causal=is_causal))(OURS)
+    model.layer = layer = ac.layers.Linear(16, 48)
+    x = np.broadcast_to(np.float32(0), (1, 4, tokens, 16))
+    plan, _ = ac.Session(model)._plan((x, x) if loss else (x,), loss, None)
+    return sum(nbytes for _, nbytes in plan.executable.arenas) + sum(each.nbytes for each in plan.weight_cache.buffers)
+
+
+@pytest.mark.parametrize(("is_causal", "loss"), [(False, None), (True, None), (True, ac.losses.MSE())])
+def test_memory_grows_linearly_in_the_tokens(is_causal, loss):
+    assert arena_bytes(10_000, is_causal, loss) < 10 * arena_bytes(1000, is_causal, loss)
+
+
+def test_dropout_zeroes_weights_and_scales_the_others():
+    model = of_function(lambda F, q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.75))(OURS)
+    weights = ac.Session(model).run(np.zeros((64, 1), np.float32), np.eye(64))
+    assert set(weights.ravel()) == {0, 4 / 64}
+    assert abs((weights == 0).mean() - 0.75) < 0.04  # six deviations
+
+
+PADDING, HIDDEN = np.arange(9) >= np.array([[9], [6]]), np.triu(np.ones((7, 9), bool), 1)
+LAYERS = {
+    "self": ({"batch_first": True}, lambda F, x, y, z: ((x, x, x), {})),
+    "cross": ({"bias": False}, lambda F, x, y, z: ((x.transpose(0, 1), y.transpose(0, 1), y.transpose(0, 1) * 2), {})),
+    "unbatched": ({}, lambda F, x, y, z: ((x[0], y[0], y[1]), {"key_padding_mask": given(F, PADDING[1])})),
+    "masks": (
+        {"batch_first": True, "vdim": 5},
+        lambda F, x, y, z: ((x, y, z), {"key_padding_mask": given(F, PADDING), "attn_mask": given(F, HIDDEN)}),
+    ),
+    "extra-keys": (
+        {"batch_first": True, "add_bias_kv": True, "add_zero_attn": True},
+        lambda F, x, y, z: ((x, y, y), {"attn_mask": given(F, normal(4, 7, 9)), "average_attn_weights": False}),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_layer_matches_pytorch_and_is_saved(name, tmp_path):
+    options, arguments = LAYERS[name]
+
+    def block(nn):
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.attention = nn.MultiheadAttention(8, 2, **options)
+
+            def forward(self, x, y, z):
+                positional, named = arguments(nn.F, x, y, z)
+                return nn.F.cat([each.flatten() for each in self.attention(*positional, **named)])
+
+        return Block()
+
+    inputs = [x[:, 0] for x in QKV]
+    session = check(block, *inputs)
+    assert list(session.model.state_dict()) == list(block(THEIRS).state_dict())
+    path = saved(session.model, tmp_path, input_shapes=[x.shape for x in inputs])
+    assert_close(runtime(path)(*inputs), session.run(*inputs))
+
+
+def test_the_layer_starts_from_pytorchs_distributions():
+    ours, theirs = (nn.MultiheadAttention(256, 4, add_bias_kv=True).state_dict() for nn in (OURS, THEIRS))
+    for name, expected in theirs.items():
+        assert math.isclose(ours[name].std(), expected.std(), rel_tol=0.4 if "bias" in name else 0.02), name
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        (lambda F, q, k, v: F.scaled_dot_product_attention(q, v, v), r"\(\.\.\., keys, depth\)"),
+        (lambda F, q, k, v: F.scaled_dot_product_attention(q, k, v, np.ones((7, 9), int)), "bool or float mask"),
+        (lambda F, q, k, v: F.scaled_dot_product_attention(q, k[:, :3], v, enable_gqa=True), "multiple of the heads"),
+    ],
+)
+def test_a_mistake_is_named(wrong, cause):
+    with pytest.raises(ac.ShapeError, match=cause):
+        ac.Session(of_function(wrong)(OURS)).run(*QKV)
