@@ -71,7 +71,7 @@ class _Builder:
     """Its tensors are dequantized images, with values of a few units."""
 
     def __init__(self, rng, shape):
-        self.rng, self.nodes, self.stored, self.shapes, self.scales = rng, [], {}, {"x": shape}, {}
+        self.rng, self.nodes, self.stored, self.shapes, self.last = rng, [], {}, {"x": shape}, None
 
     def constant(self, value, dtype=np.float32):
         self.stored[name := f"c{len(self.stored)}"] = np.asarray(value, dtype)
@@ -87,12 +87,10 @@ class _Builder:
         zero = np.iinfo(dtype).min + self.rng.choice([0, 128, 128, self.rng.integers(64, 192)])
         return self.constant(2.0 ** -self.rng.integers(4, 6)), self.constant(zero, dtype)
 
-    def dequantize(self, steps, grid):
-        self.scales[name := self.add("DequantizeLinear", steps, *grid)] = self.stored[grid[0]]
-        return name
-
     def pair(self, x):
-        return self.dequantize(self.add("QuantizeLinear", x, *(grid := self.grid())), grid)
+        """Often on the same grid as the last."""
+        self.last = self.last if self.last and self.rng.integers(3) == 0 else self.grid()
+        return self.add("DequantizeLinear", self.add("QuantizeLinear", x, *self.last), *self.last)
 
     def weight(self, shape, axis):
         """Its steps, scales and zero points."""
@@ -161,7 +159,12 @@ class _Builder:
         return self.function(y) if self.rng.integers(2) else y
 
     def excite(self, x):
-        totals = self.add("ReduceSum", x, self.constant([2, 3], np.int64))
+        if self.rng.integers(2):
+            totals = self.add("ReduceSum", x, self.constant([2, 3], np.int64))
+        else:
+            pixels = self.pair(self.add("Transpose", x, perm=[0, 2, 3, 1]))
+            totals = self.add("ReduceSum", pixels, self.constant([1, 2], np.int64))
+            totals = self.add("Transpose", totals, perm=[0, 3, 1, 2])
         return self.add("Mul", x, self.pair(self.add("HardSigmoid", self.pair(totals), alpha=0.25)))
 
     def rearrange(self, x):
@@ -182,7 +185,8 @@ class _Builder:
         before, after = self.grid(np.uint8), self.grid(np.uint8)
         bias = self.constant(self.rng.integers(-999, 999, attrs["shape"][1]), np.int32)
         y = self.add("QuantizeLinear", x, *before)
-        return self.dequantize(self.add("QLinearConv", y, *before, steps, scales, zeros, *after, bias, **attrs), after)
+        y = self.add("QLinearConv", y, *before, steps, scales, zeros, *after, bias, **attrs)
+        return self.add("DequantizeLinear", y, *after)
 
 
 _STEPS = [

@@ -33,6 +33,12 @@ class Window:
         return self.kernel[0] * self.kernel[1]
 
     @property
+    def may_be_empty(self) -> bool:
+        """Whether an output could read nothing but padding."""
+        pads = zip(self.pad_begin + self.pad_end, 2 * self.kernel, 2 * self.dilation, strict=True)
+        return any(pad >= (taps if gap == 1 else 1) for pad, taps, gap in pads)
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether each output pixel reads just the input pixel at its own position."""
         return self.kernel == self.stride == (1, 1) and self.input == self.output and self.pad_begin == (0, 0)

@@ -119,9 +119,19 @@ def test_dynamic_quantization_takes_its_scale_and_zero_point_from_each_run():
 
 def test_a_named_backend_and_gradients_stay_in_float():
     model = model_of(*conv("a", "z"))
-    assert "conv" in ops_of(model, backend="avx")
+    assert [op for op in ops_of(model, backend="avx") if op != "reorder"] == ["quantize", "conv"]
     _, grads = ac.Session(model).gradients(X, loss=lambda y, _: y.sum(), wrt=["x"], training=False)
     assert np.abs(grads["x"]).mean() > 0.1
+
+
+@pytest.mark.parametrize(("grid", "steps"), [("scale zero", 1), ("other zero", 2)])
+def test_in_float_a_pair_after_pooling_is_dropped_if_it_rounds_nothing(grid, steps):
+    model = build(
+        [*pair("x", "a"), node("MaxPool", "a", "b", kernel_shape=[2, 2]), *pair("b", "y", grid)],
+        {"x": X.shape},
+        stored=STORED,
+    )
+    assert ops_of(model, backend="avx").count("quantize") == steps
 
 
 def test_a_sum_that_int32_might_not_hold_stays_in_float():

@@ -10,10 +10,11 @@ from functools import partial
 from ...graph import FLOAT, Edge, Graph, Node, Primitive
 from ...ops.primitives import AVG_POOL, CONV, MATMUL, MAX_POOL
 from ...ops.primitives.normalization import NORMALIZE
+from ...ops.primitives.quantization import DEQUANTIZE
 from ...ops.primitives.scalar import ADD, AFFINE, CAST, DIV, MUL, SUB
 from ...ops.primitives.views import ASSEMBLE, PERMUTE, RESHAPE, SLICE, broadcast, concat, reshape
 from ...ops.window import Window
-from . import normalizations, patterns
+from . import normalizations, patterns, qdq
 from .attention import attention
 from .padding import absorb_padding, drop_idle_taps, pad_after_permuting
 from .rewriting import rewrite
@@ -135,6 +136,7 @@ _RULES: dict[Primitive, list[Callable[[Node, Scope], list[Node] | None]]] = {
     MAX_POOL: [absorb_padding],
     AVG_POOL: [absorb_padding, _pool_before_convolving],
     CAST: [_skip_exact_cast],
+    DEQUANTIZE: [qdq.join_pair],
     ASSEMBLE: [_extend_concatenation],
 }
 

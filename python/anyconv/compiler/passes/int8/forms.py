@@ -31,6 +31,14 @@ class View(NamedTuple):
     def of(cls, node: Node) -> View:
         return cls(node.op, node.attrs, node.inputs[0].shape, node.output.shape)
 
+    @classmethod
+    def reshape(cls, before: Shape, after: Shape) -> View:
+        return cls(RESHAPE, {"shape": after}, before, after)
+
+    @classmethod
+    def permutation(cls, before: Shape, order: tuple[int, ...]) -> View:
+        return cls(PERMUTE, {"order": order}, before, tuple(before[axis] for axis in order))
+
     def __call__(self, x: Edge) -> Edge:
         """It is recorded even on a Constant, so that all plans read the one stored weight."""
         tape, viewed = current_tape(), Edge(self.after, x.dtype)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ....graph import FLOAT, Constant, DType, Edge, Graph, Node, Primitive, Tape
+from ....graph import FLOAT, Constant, DType, Edge, Graph, Node, Primitive, Shape, Tape
 from ....ops.primitives import AVG_POOL, CONV, MATMUL, MAX_POOL
 from ....ops.primitives.activations import CLIP
 from ....ops.primitives.integers import EXACT_CONV, EXACT_MATMUL
@@ -231,19 +231,10 @@ class _Lowering:
 
     def max_pool(self, node: Node) -> Affine | None:
         form, window = self._form(node.inputs[0]), node.attrs["window"]
-        if form is None or not form.is_uniform or not (single_value(form.factor) or 0) > 0:
-            return None
-        pads = zip(window.pad_begin + window.pad_end, 2 * window.kernel, 2 * window.dilation, strict=True)
-        if any(pad >= (taps if gap == 1 else 1) for pad, taps, gap in pads):  # a window might hold only padding
+        if form is None or not form.is_uniform or not (single_value(form.factor) or 0) > 0 or window.may_be_empty:
             return None
         pooled = INT8_MAX_POOL(viewed(form.source, form.views), window=window)
         return replace(form, source=pooled, views=(), parts=(), is_shared=False)
-
-    def _sum_pool(self, x: Edge, window: Window) -> Affine | None:
-        form = self._form(x)
-        if form is None or (grid := form.grid) is None or window.taps > _MOST_TAPS:
-            return None
-        return Affine(INT8_SUM_POOL(viewed(form.source, form.views), window=window, zero=grid.zero), factor=form.factor)
 
     def average_pool(self, node: Node) -> Affine | None:
         """Only if all windows have one divisor."""
@@ -254,15 +245,22 @@ class _Lowering:
             pads = window.pad_begin[axis] + window.pad_end[axis]
             if span >= window.input[axis] + pads or (pads and not counts_pads):
                 return None
-        sums = self._sum_pool(node.inputs[0], window)
+        form = self._form(node.inputs[0])
+        sums = form and _sum_pool(form, window)
         return sums and sums.scaled(DIV, number(window.taps))
 
     def sum(self, node: Node) -> Affine | None:
-        (x,) = node.inputs
-        if x.ndim != 4 or node.attrs["axes"] != (2, 3):
+        """Global pooling, of an NCHW or an NHWC image."""
+        (x,), axes = node.inputs, node.attrs["axes"]
+        if x.ndim != 4 or axes not in ((2, 3), (1, 2)) or (form := self._form(x)) is None:
             return None
-        plane = (x.shape[2], x.shape[3])
-        return self._sum_pool(x, Window(plane, (1, 1), plane))
+        plane = (x.shape[axes[0]], x.shape[axes[1]])
+        if axes == (1, 2):
+            form = replace(form, views=(*form.views, View.permutation(x.shape, (0, 3, 1, 2))))
+        sums = _sum_pool(form, Window(plane, (1, 1), plane))
+        if sums is None or axes == (2, 3):
+            return sums
+        return replace(sums, views=(View.permutation(sums.source.shape, (0, 2, 3, 1)),))
 
     def _integer_operands(self, node: Node, axis: int) -> tuple[Affine, IntegerWeight] | None:
         """ConvInteger and MatMulInteger have scales of 1, and sums that wrap around."""
@@ -299,17 +297,19 @@ class _Lowering:
         steps = viewed(weight.steps, _reshaped_transpose((1, depth, columns), (columns, depth, 1, 1)))
         window = Window((1, rows), (1, rows), (1, 1))
         sums = _sums(replace(form, views=form.views + as_image), weight._replace(steps=steps), window=window, groups=1)
-        flat = View(RESHAPE, {"shape": (1, columns, rows)}, sums.source.shape, (1, columns, rows))
-        return replace(sums, views=(flat, _transpose(flat.after)))
+        flat = View.reshape(sums.source.shape, (1, columns, rows))
+        return replace(sums, views=(flat, View.permutation(flat.after, (0, 2, 1))))
 
 
-def _transpose(shape: tuple[int, ...]) -> View:
-    return View(PERMUTE, {"order": (0, 2, 1)}, shape, (shape[0], shape[2], shape[1]))
+def _reshaped_transpose(before: Shape, after: Shape) -> Views:
+    swap = View.permutation(before, (0, 2, 1))
+    return swap, View.reshape(swap.after, after)
 
 
-def _reshaped_transpose(before: tuple[int, ...], after: tuple[int, ...]) -> Views:
-    swap = _transpose(before)
-    return swap, View(RESHAPE, {"shape": after}, swap.after, after)
+def _sum_pool(x: Affine, window: Window) -> Affine | None:
+    if (grid := x.grid) is None or window.taps > _MOST_TAPS:
+        return None
+    return Affine(INT8_SUM_POOL(viewed(x.source, x.views), window=window, zero=grid.zero), factor=x.factor)
 
 
 def _sums(x: Affine, weight: IntegerWeight, **attrs: Any) -> Affine:
