@@ -294,6 +294,21 @@ class _Builder:
         depth = self.shapes[rows][1]
         return self.add("Gemm", rows, self.weight(columns, depth, fan_in=depth), self.weight(columns), transB=1)
 
+    def attention(self, x, shape):
+        if len(shape) < 3:
+            raise _Unfit
+        tokens = self.add("Reshape", x, self.constant([*shape[:2], -1, shape[-1]]))
+        swapped = self.add(
+            "Transpose",
+            self.add("MatMul", tokens, self.weight(*shape[-1:] * 2, fan_in=shape[-1] ** 2)),
+            perm=[0, 1, 3, 2],
+        )
+        scores = self.add("MatMul", self.add("Tanh", tokens), swapped)
+        scores = self.add(self.pick(("Mul", "Div")), scores, self.number(1.25)) if self.between(0, 1) else scores
+        bias = [self.pick((1, size)) for size in self.shapes[scores]][self.between(0, 3) :]
+        scores = self.add("Add", scores, self.weight(*bias)) if self.between(0, 1) else scores
+        return self.add("MatMul", self.add("Softmax", scores, axis=3), tokens)
+
     def sample(self, x, shape):
         if len(shape) != 4 or self.opset < 16:
             raise _Unfit
@@ -322,6 +337,7 @@ def random_graph(seed, steps=12):
     options = _STEPS
     if seed % 5 == 4:  # a chain needs many rows for each thread
         shape, options = (*shape[:2], builder.between(30, 70), builder.between(1, 6)), _STEPS + _CHAINS
+    options += (_Builder.attention,) * 8 * (seed % 7 == 6)
     inputs = [f"x{index}" for index in range(builder.between(1, 2))]
     builder.shapes |= dict.fromkeys(inputs, shape)
     builder.tensors += inputs

@@ -42,6 +42,17 @@ def _own():
         microsoft("QLinearSoftmax", "q Q Q", opset=13),
         microsoft("QLinearAveragePool", "q Q Q", **window),
         microsoft("QGemm", "flat Q bytes Q - Q"),
+        microsoft("QLinearGlobalAveragePool", "q Q Q", channels_last=1),
+        microsoft("NhwcMaxPool", "q", **window),
+        microsoft("FusedConv", "x w b", group=2, activation="Clip", activation_params=[0.0, 6.0], **window),
+        microsoft("FusedMatMul", "x x", transA=1, transBatchA=1, transBatchB=1, alpha=0.5),
+        [node("Squeeze", "x", "t"), *microsoft("MultiHeadAttention", "t t t", num_heads=2)],
+        [node("Crop", "x", "c", border=[1, 0, 0, 1], scale=[3, 2]), node("ImageScaler", "c", bias=[1.0] * 4)],
+        [
+            node("SplitToSequence", "x", "s", axis=2),
+            node("SequenceErase", "s", "t"),
+            node("ConcatFromSequence", "t", axis=1),
+        ],
     ]
     cubes = [[node(op, "x", kernel_shape=[2, 2, 2])] for op in ("AveragePool", "LpPool", "MaxPool")]
     cubes += [[node(op, "x cube")] for op in ("Conv", "ConvTranspose")]

@@ -39,7 +39,7 @@ FIELD = {
     "reductions": """
         ArgMax ArgMin CumProd CumSum LogCumSumExp ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean
         ReduceMin ReduceProd ReduceSum ReduceSumSquare""",
-    "products": "Einsum Gemm GRU LSTM MatMul RNN",
+    "products": "Einsum Gemm GRU LSTM MatMul RNN STFT",
     "normalizations": """
         BatchNormalization GroupNormalization Hardmax InstanceNormalization LayerNormalization LogSoftmax
         LpNormalization LRN MeanVarianceNormalization RMSNormalization Softmax""",

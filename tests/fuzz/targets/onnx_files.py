@@ -11,6 +11,7 @@ import numpy as np
 
 import anyconv as ac
 from anyconv.graph import HOST, limits
+from anyconv.onnx.importer import control_flow
 from anyconv.ops.primitives.views import VIEWS
 from anyconv.runner import Runner
 from fuzz.mutators import mutate_bytes, pick
@@ -21,6 +22,14 @@ SLICE = 200
 _LIMITS = {"MAX_NODES": 3000, "MAX_TABLE": 2**20, "MAX_CONSTANT_BYTES": 2**24, "MAX_FOLDED_BYTES": 2**26}
 _MEMORY = {"capacity": 2**27, "largest_block": 2**27}
 _MOST_WORK = 10**9  # a valid model may ask for any amount of arithmetic; beyond this it is only planned
+_MOST_ITERATIONS = 300  # a valid loop may never end
+
+
+def _few_iterations(count, iterations=control_flow._iterations):
+    for index in iterations(count):
+        if index == _MOST_ITERATIONS:
+            raise ac.ModelError("The loop is too long for a fuzzer.")
+        yield index
 
 
 def _loss(outputs, _):
@@ -67,7 +76,8 @@ def case(rng, folder):
     model, inputs = mutant(rng, folder)
     contents, path = model.SerializeToString(), folder / "model.onnx"
     path.write_bytes(mutate_bytes(rng, contents, 200) if rng.random() < 0.08 else contents)
-    with patch.multiple(limits, **_LIMITS), patch.multiple(HOST, **_MEMORY):
+    loops = patch.object(control_flow, "_iterations", _few_iterations)
+    with patch.multiple(limits, **_LIMITS), patch.multiple(HOST, **_MEMORY), loops:
         try:
             _use(rng, path, inputs)
         except ac.DeviceError as error:

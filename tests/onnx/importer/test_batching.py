@@ -105,6 +105,11 @@ def test_saving_does_not_free_a_batch_that_a_node_has_built_in(batch, tmp_path):
         ac.save(ac.load(model), tmp_path / "m.onnx", input_shapes=[(batch, 6)])
 
 
+def test_each_sample_draws_its_own_noise():
+    model = build([node("RandomNormalLike", "x", "noise"), node("Add", "x noise")], {"x": (1, 500)})
+    assert np.abs(np.corrcoef(ac.Session(model).run(np.zeros((3, 500)))) - np.eye(3)).max() < 0.25
+
+
 def test_an_empty_batch_gives_an_empty_output():
     model = build(SAFE["fixed"], {"x": (1, 4, 2, 3)}, stored=STORED)
     assert ac.Session(model).run(np.zeros((0, 4, 2, 3))).shape == (0, 24)

@@ -196,6 +196,8 @@ class _Proof:
         except ShapeError as error:
             raise ShapeError(f"{error} So {self._limit}.") from None
         self._follow(tape)
+        if call.op in ("RandomNormalLike", "RandomUniformLike") and operands[0] is not None:  # each sample has its own
+            self.places[results[call.outputs[0]]] = self.places[operands[0]]
         return results
 
     def _follow(self, tape: Tape) -> None:
