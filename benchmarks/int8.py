@@ -34,18 +34,20 @@ def quantize(source: Path, path: Path, shape: tuple[int, ...], *, dynamic: bool)
 
     A dynamic one has uint8 weights, on which ONNX Runtime's ConvInteger is fastest.
     """
+    import onnxruntime
     from onnxruntime import quantization
-
-    import onnx
 
     logging.getLogger().setLevel(logging.ERROR)  # it warns of each layer that it leaves in float
     with tempfile.TemporaryDirectory() as folder:
         folded = Path(folder) / "folded.onnx"
-        quantization.quant_pre_process(source, folded, skip_symbolic_shape=True)
+        options = onnxruntime.SessionOptions()  # in some versions, `quant_pre_process` leaves BatchNorm unfolded
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(folded)
+        session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         if dynamic:
             quantization.quantize_dynamic(folded, path, weight_type=quantization.QuantType.QUInt8)
             return
-        name, rng = onnx.load(folded).graph.input[0].name, np.random.default_rng(0)
+        name, rng = session.get_inputs()[0].name, np.random.default_rng(0)
         batches = ({name: rng.standard_normal(shape, np.float32)} for _ in range(CALIBRATION_BATCHES))
 
         class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
