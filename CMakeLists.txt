@@ -93,6 +93,7 @@ add_library(anyconv_core STATIC
   csrc/int8/depthwise.cpp
   csrc/int8/stages.cpp
   csrc/int8/weights.cpp
+  csrc/int8/winograd.cpp
 )
 target_link_libraries(anyconv_core PUBLIC Threads::Threads)
 set_target_properties(anyconv_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)

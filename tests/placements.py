@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import anyconv as ac
-from anyconv.backends import Target
+from anyconv.backends import BackendType, Target
 from anyconv.backends.cpu import host_engine, instruction_sets
 from anyconv.backends.cpu.isa import microkernels
 
@@ -33,6 +33,13 @@ class HostWith(ac.CPUDevice):
     def __init__(self, isa):
         super().__init__()
         self._target = Target(partial(_engine, isa), self._target.backends)
+
+
+class DeviceOf(ac.Device):
+    def __init__(self, engine):
+        super().__init__("cpu")
+        backends = {entry.backend for entries in engine.implementations.values() for entry in entries}
+        self._target = Target(lambda settings: engine, frozenset(map(BackendType, backends)))
 
 
 @dataclass(frozen=True)

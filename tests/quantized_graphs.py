@@ -30,6 +30,8 @@ def _geometry(rng, sides):
     kernel, strides, dilations = (
         rng.choice(choices, 2) for choices in ([1, 1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 1, 2])
     )
+    if rng.integers(4) == 0:
+        kernel[:], strides[:], dilations[:] = 3, 1, 1
     spans = (kernel - 1) * dilations + 1
     before = rng.integers(0, spans)
     after = np.maximum(rng.integers(0, spans), spans - before - sides)
@@ -52,7 +54,7 @@ def _groups(rng, channels):
 def integer_convolution(seed):
     """A model of one ConvInteger, its input and its output."""
     rng = np.random.default_rng(seed)
-    channels, sides = int(rng.choice([*CHANNELS, 64, 256])), rng.integers(1, [9, 20])
+    channels, sides = int(rng.choice([*CHANNELS, 64, 256, 912])), rng.integers(1, [9, 20])
     (groups, filters), (attrs, _) = _groups(rng, channels), _geometry(rng, sides)
     x = _integers(rng, _byte_type(rng), (rng.integers(1, 3), channels, *sides), seed % 2)
     weight = _integers(rng, _byte_type(rng), (filters, channels // groups, *attrs["kernel_shape"]), seed % 2)

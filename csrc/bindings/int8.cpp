@@ -18,8 +18,10 @@ void bind_int8(py::module_& module) {
   py::class_<int8::Quantize>(module, "Quantize").def(py::init<View, View>());
   py::class_<int8::Lookup>(module, "Lookup").def(py::init<View>());
   py::class_<int8::Interpret>(module, "Interpret").def(py::init<Program, std::vector<View>>());
-  py::class_<int8::Filters>(module, "Filters").def(py::init<std::vector<Index>, Index, bool, std::vector<int>, bool>());
+  py::class_<int8::Filters>(module, "Filters")
+      .def(py::init<std::vector<Index>, Index, bool, std::vector<int>, bool, bool>());
 
+  module.def("has_winograd_form", int8::has_winograd_form);
   module.def("int8_weights_size", int8::weights_size);
   module.def("pack_int8_weights", int8::pack_weights);
   module.def("int8_conv", int8::conv);

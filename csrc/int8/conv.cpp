@@ -43,7 +43,7 @@ class Conv final : public Step {
     staged_ = task_scratch.reserve<Byte>(origins_.size() * plane_bytes_);
     initial_ = task_scratch.reserve<std::int32_t>(packed_.padded_filters);
     sums_ = reserve_sums(task_scratch);
-    if (!packed_.zeros.empty()) input_sums_ = reserve_sums(task_scratch);
+    if (packed_.needs_input_sums) input_sums_ = reserve_sums(task_scratch);
   }
 
   void run(const Context& context) const override {
@@ -90,10 +90,10 @@ class Conv final : public Step {
     constexpr double bytes_per_cycle = 5;
     strip_ = packed_.filters > int8_block::width ? int8_block::width : packed_.padded_filters;
     const Index blocks = divide_up(y_.pixels(), gemm_.mr), strips = divide_up(packed_.filters, strip_);
-    const Index strip_bytes = strip_ * packed_.depth();
+    const Index strip_bytes = strip_ * packed_.filter_bytes();
     const Index position_bytes = origins_.size() * window_.columns.stride * pixel_bytes_;
     const double block_cycles =
-        gemm_.mr * (1.0 * strip_bytes / gemm_.macs_per_cycle + strip_ * stages_.cycles_per_element());
+        gemm_.mr * (1.0 * strip_ * packed_.depth() / gemm_.macs_per_cycle + strip_ * stages_.cycles_per_element());
     const double strip_cycles = std::max(blocks * block_cycles, strip_bytes / bytes_per_cycle);
     const Index tasks = target.tasks_for(strip_cycles * strips * packed_.groups, blocks * strips * packed_.groups);
     const Index threads = divide_up(std::min<Index>(tasks, target.threads), packed_.groups);
@@ -208,17 +208,17 @@ class Conv final : public Step {
     for (Index turn = 0; turn < divide_up(filters.size(), together_); ++turn) {
       const Range own = filters.block(turn, together_);
       // A single block reads each weight once, so its prefetches need only run a little ahead.
-      const Index lead = blocks == 1 ? 4096 : own.size() * packed_.depth();
+      const Index lead = blocks == 1 ? 4096 : own.size() * packed_.filter_bytes();
       const Index end = packed_.offset(group, filters.end);
       Range ahead{packed_.offset(group, own.begin) + lead, 0};
-      ahead.end =
-          std::min(end, ahead.begin + std::min(own.size() * packed_.depth(), blocks == 1 ? end : longest_prefetch_));
+      ahead.end = std::min(
+          end, ahead.begin + std::min(own.size() * packed_.filter_bytes(), blocks == 1 ? end : longest_prefetch_));
       const Index share = divide_up(ahead.size(), blocks * divide_up(own.size(), strip_));
       Pixel at = start;
       for (Index first = pixels.begin; first < pixels.end; first += args.rows) {
         args.a = band + (position_of(at) - position_of(start)) * a_stride;
         args.rows = next_block(at, pixels.end - first, positions);
-        if (!packed_.zeros.empty()) sum_inputs(args, weights, scratch);
+        if (packed_.needs_input_sums) sum_inputs(args, weights, scratch);
         for (Index filter = own.begin; filter < own.end; filter += strip_) {
           args.b = weights + packed_.offset(group, filter);
           args.initial = initial_.in(scratch) + filter, args.sums = sums_.in(scratch);
@@ -226,7 +226,7 @@ class Conv final : public Step {
           args.upcoming = ahead.size() > 0 ? Bytes{weights + ahead.begin, std::min(share, ahead.size())} : Bytes{};
           ahead.begin += args.upcoming.size;
           gemm_.run(args);
-          if (!packed_.zeros.empty()) {
+          if (packed_.needs_input_sums) {
             gemm_.bytes.subtract(args.sums, input_sums_.in(scratch), false, packed_.zeros_in(weights, group) + filter,
                                  args.rows, args.columns);
           }
@@ -272,6 +272,7 @@ class Conv final : public Step {
 
 StepPtr conv(const Target& target, const Int8Gemm& gemm, const ConvDescriptor& conv, const Filters& filters,
              const View& packed, const View& zero, const std::vector<Stage>& stages) {
+  if (filters.is_winograd) return winograd(target, gemm, conv, filters, packed, zero, stages);
   if (PackedWeights(gemm, filters).is_depthwise) return depthwise(target, gemm, conv, filters, packed, zero, stages);
   return std::make_shared<Conv>(target, gemm, conv, filters, packed, zero, stages);
 }

@@ -37,23 +37,28 @@ class Depthwise final : public Step {
     rows_ = task_scratch.reserve<Int8DepthwiseArgs::Row>(int8_block::rows * packed_.segments * packed_.kr);
     initial_ = task_scratch.reserve<std::int32_t>(packed_.padded_filters);
     sums_ = reserve_sums(task_scratch);
-    if (!packed_.zeros.empty()) input_sums_ = reserve_sums(task_scratch);
+    if (packed_.needs_input_sums) input_sums_ = reserve_sums(task_scratch);
   }
 
   void run(const Context& context) const override {
+    const int zero = zero_point(*context.data(zero_));
     context.team.for_each(tasks_, [&](Index task, char* scratch) {
       const Range own = Range{0, row_blocks_ * pieces_ * strips_}.part(task, tasks_);
       for (Index block = own.begin; block < own.end; ++block) {
         const Range rows = Range{0, y_.batch * y_.height}.part(block / strips_ / pieces_, row_blocks_);
         const Range columns = Range{0, y_.width}.block(block / strips_ % pieces_, piece_);
-        compute(context, rows, columns, Range{0, y_.channels}.block(block % strips_, int8_block::width), scratch);
+        const Range channels = Range{0, y_.channels}.block(block % strips_, int8_block::width);
+        if (block - own.begin < strips_)
+          packed_.initial_sums(context.data<std::int8_t>(weights_), 0, channels, zero - gemm_.dots.shift,
+                               initial_.in(scratch));
+        compute(context, rows, columns, channels, zero, scratch);
       }
     });
   }
 
  private:
   // Rows are counted through the samples.
-  void compute(const Context& context, Range rows, Range columns, Range channels, char* scratch) const {
+  void compute(const Context& context, Range rows, Range columns, Range channels, int zero, char* scratch) const {
     const std::int8_t* weights = context.data<std::int8_t>(weights_);
     const Index left = window_.columns.source(columns.begin, 0), span = window_.columns.span(columns.size());
     Int8DepthwiseArgs args{};
@@ -63,7 +68,7 @@ class Depthwise final : public Step {
     args.before = std::clamp<Index>(-left, 0, span);
     args.inside = std::clamp<Index>(x_.width - left, args.before, span) - args.before;
     args.after = span - args.before - args.inside;
-    args.zero = static_cast<Byte>(zero_point(*context.data(zero_)));
+    args.zero = static_cast<Byte>(zero);
 
     Byte padding[int8_block::width];
     std::memset(padding, args.zero, sizeof padding);
@@ -81,12 +86,11 @@ class Depthwise final : public Step {
       if (++at.row == y_.height) at = {at.sample + 1, 0, 0};
     }
 
-    packed_.initial_sums(weights, 0, channels, args.zero - gemm_.dots.shift, initial_.in(scratch));
     args.weights = weights + packed_.offset(0, channels.begin), args.initial = initial_.in(scratch) + channels.begin;
     args.line = line_.in(scratch), args.sums = sums_.in(scratch);
     gemm_.dots.depthwise(args);
     const Index first = rows.begin * y_.width + columns.begin, count = rows.size() * columns.size();
-    if (!packed_.zeros.empty()) {
+    if (packed_.needs_input_sums) {
       static constexpr std::int32_t nothing[int8_block::width] = {};
       args.weights = weights + packed_.ones_offset(), args.initial = nothing, args.sums = input_sums_.in(scratch);
       gemm_.dots.depthwise(args);

@@ -50,7 +50,11 @@ struct Filters {
   bool is_dilated;         // along the width
   std::vector<int> zeros;  // the zero points: none, one, or one for each filter
   bool is_unsigned;        // the values are from 0 to 255, and not from -128 to 127
+  bool is_winograd;
 };
+
+// Whether such filters have a Winograd form. The convolution then needs a stride and a dilation of 1.
+bool has_winograd_form(const Int8Gemm& gemm, const std::vector<Index>& shape, Index groups);
 
 // In int32 elements.
 Index weights_size(const Int8Gemm& gemm, const Filters& filters);

@@ -14,6 +14,11 @@ constexpr Index rows = 64, width = 64;  // at most. Rows of sums are `width` apa
 constexpr Index depthwise_tile = 7;     // pixels. The last tile may pass the end of the line, and of the sums.
 }  // namespace int8_block
 
+namespace int8_winograd {
+constexpr Index points = 16, channel_step = 16;
+constexpr Index most_channels = (1 << 29) / (9 * 255 * 255);  // so that four times a sum fits int32
+}  // namespace int8_winograd
+
 // Rows of elements, `stride` elements apart.
 struct Rows {
   void* data;
@@ -78,12 +83,18 @@ struct Int8DepthwiseArgs {
 
 // The kernels that depend on the operands of a dot-product instruction. Each of its 32-bit lanes has a *word* of them.
 struct DotKernels {
-  int operand_bytes;  // 1, or 2 if bytes are widened to int16
+  int operand_bytes;  // 1, or 2 if activations and weights are widened to int16
   int shift;          // an operand is an activation less this: 128 where the instruction takes only signed bytes
 
   // Converts pixels to operands. Each takes `channels` rounded up to a multiple of 4.
   void (*stage)(const Byte* from, Index pixel_stride, Index channel_stride, Index pixels, Index channels, Byte* to);
   void (*depthwise)(const Int8DepthwiseArgs&);
+
+  // Only for int16. The first transforms the 4 x 4 pixels of a tile, and the second some tiles' products to two blocks
+  // of sums. The points are `stride` apart.
+  void (*winograd_input)(const Byte* const* pixels, Index channels, std::int16_t* to, Index stride);
+  void (*winograd_output)(const std::int32_t* products, Index stride, Index tiles, Index columns, std::int32_t* top,
+                          std::int32_t* bottom);
 };
 
 // sums[row][column] = initial[column] + the sum over segment and k of a(row, segment, k) * b(segment, k, column)

@@ -103,15 +103,26 @@ void rescale(const RescaleArgs& args) {
   args.in.type == StorageType::uint8 ? rescale_from<Byte>(args) : rescale_from<std::int32_t>(args);
 }
 
-// It divides, since a product with the reciprocal would round some values otherwise than ONNX does.
+// A product with the reciprocal alone would round some values otherwise than ONNX does. One step of Newton's method
+// corrects it, at a third of the cost of a division; but only with a fused multiply-add.
+ANYCONV_INLINE Vec divide(Vec value, Vec scale, [[maybe_unused]] Vec reciprocal) {
+#ifdef ANYCONV_VECTOR_GENERIC
+  return value / scale;
+#else
+  const Vec estimate = clamp(value * reciprocal, broadcast(-256), broadcast(256));  // so that infinity gives no NaN
+  return multiply_add(multiply_add(estimate, -scale, value), reciprocal, estimate);
+#endif
+}
+
 void quantize(Rows in, Rows out, Index rows, Index columns, float scale, int zero) {
-  const Vec high = broadcast(255 - zero);
+  const Vec high = broadcast(255 - zero), scales = broadcast(scale), reciprocals = 1 / scales;
   for_each_strip<false>(columns, [&](Index column, auto vectors, int count) ANYCONV_INLINE_LAMBDA {
     for (Index row = 0; row < rows; ++row) {
       const float* from = static_cast<const float*>(in.data) + row * in.stride + column;
       Vec steps[vectors.value];
       ANYCONV_UNROLL
-      for (int j = 0; j < vectors.value; ++j) steps[j] = at_most(load_floats(from + j * lanes, count) / scale, high);
+      for (int j = 0; j < vectors.value; ++j)
+        steps[j] = at_most(divide(load_floats(from + j * lanes, count), scales, reciprocals), high);
       store_bytes(static_cast<Byte*>(out.data) + row * out.stride + column, round_to_bytes(steps, zero),
                   vectors.value * count);
     }

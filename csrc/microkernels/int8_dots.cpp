@@ -3,6 +3,7 @@
 // A dot product sums the operands within a word, and a depthwise filter has no channels to sum. So a word gets one
 // pixel and channel from several rows: a line of such words is interleaved for each output row, and then a kernel
 // column takes one instruction for up to four taps.
+#include "microkernels/int8_winograd.h"
 #include "simd/int8.h"
 
 namespace anyconv::ANYCONV_ISA {
@@ -72,7 +73,7 @@ ANYCONV_INLINE void interleave_line(const Int8DepthwiseArgs::Row* rows, Index ch
 // The usual strides are constants, so that a tile's addresses need no registers.
 template <int Stride>
 void depthwise_with(const Int8DepthwiseArgs& given) {
-  constexpr int tile = int8_block::depthwise_tile, weight_bytes = lanes * word_size;
+  constexpr int tile = int8_block::depthwise_tile;
   const Int8DepthwiseArgs args = given;
   const Index span = args.before + args.inside + args.after, step = (Stride ? Stride : args.stride) * lanes;
   const unsigned ones = word_size == 4 ? 0x01010101 : 0x00010001;
@@ -84,7 +85,7 @@ void depthwise_with(const Int8DepthwiseArgs& given) {
   }
   for (Index channel = 0; channel < args.channels; channel += lanes) {
     const IntVec initial = load(args.initial + channel);
-    const std::int8_t* const filters = args.weights + channel * args.words * args.kernel_width * word_size;
+    const std::int8_t* const filters = args.weights + channel * args.words * args.kernel_width * sizeof(int);
     for (Index row = 0; row < args.output_rows; ++row) {
       for (Index word = 0; word < args.words; ++word) {
         const Int8DepthwiseArgs::Row* rows = args.rows + (row * args.words + word) * word_size;
@@ -100,8 +101,9 @@ void depthwise_with(const Int8DepthwiseArgs& given) {
         const std::int8_t* weights = filters;
         for (Index word = 0; word < args.words; ++word) {
           const std::int32_t* words = args.line + word * span * lanes + output * step;
-          for (Index tap = 0; tap < args.kernel_width; ++tap, words += args.dilation * lanes, weights += weight_bytes) {
-            const IntVec column = load_weights(weights);
+          for (Index tap = 0; tap < args.kernel_width;
+               ++tap, words += args.dilation * lanes, weights += sizeof(IntVec)) {
+            const IntVec column = load_as<IntVec>(weights);
             ANYCONV_UNROLL
             for (int i = 0; i < tile; ++i) sums[i] = dot(sums[i], load(words + i * step), column);
           }
@@ -120,6 +122,11 @@ void depthwise(const Int8DepthwiseArgs& args) {
 
 }  // namespace
 
-extern constexpr DotKernels dot_kernels{operand_bytes, operand_shift, stage, depthwise};
+extern constexpr DotKernels dot_kernels{operand_bytes,
+                                        operand_shift,
+                                        stage,
+                                        depthwise,
+                                        operand_bytes == 2 ? winograd_input : nullptr,
+                                        operand_bytes == 2 ? winograd_output : nullptr};
 
 }  // namespace anyconv::ANYCONV_ISA

@@ -7,7 +7,7 @@
 namespace anyconv::ANYCONV_ISA {
 namespace {
 
-constexpr int panel_width = tile_vectors * lanes, step_bytes = panel_width * word_size;
+constexpr int panel_width = tile_vectors * lanes, step_bytes = panel_width * sizeof(int);
 
 // Each step of a tile prefetches one address, and moves it on.
 struct Prefetch {
@@ -25,14 +25,14 @@ void multiply_tile(const Int8GemmArgs& args, Index row, Index column, Prefetch& 
     ANYCONV_UNROLL
     for (int j = 0; j < Vectors; ++j) sums[i][j] = load(args.initial + column + j * lanes);
   }
-  const std::int8_t* b = args.b + column * args.segments * args.depth;
+  const std::int8_t* b = args.b + column * args.segments * args.depth * operand_bytes;
   auto [upcoming, stride] = prefetch;
   for (Index segment = 0; segment < args.segments; ++segment) {
     const Index first = args.offsets[segment], end = first + args.depth * operand_bytes;
     for (Index k = first; k < end; k = opaque(k + 4), b += step_bytes, upcoming += stride) {
       IntVec weights[Vectors];
       ANYCONV_UNROLL
-      for (int j = 0; j < Vectors; ++j) weights[j] = load_weights(b + j * lanes * word_size);
+      for (int j = 0; j < Vectors; ++j) weights[j] = load_as<IntVec>(b + j * sizeof(IntVec));
       __builtin_prefetch(upcoming, 0, 2);
       ANYCONV_UNROLL
       for (int i = 0; i < Height; ++i) {

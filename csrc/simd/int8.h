@@ -5,7 +5,7 @@
 //   load_bytes, store_bytes         the first few of a ByteVec
 //   Table                           a lookup in 256 bytes
 //   word_size, operand_shift        how many operands a 32-bit lane has, and what they are less than their activations
-//   dot, load_weights, interleave   the dot product, and its two operands
+//   dot, interleave                 the dot product of words, and words from rows of bytes
 #pragma once
 
 #include "microkernels/int8.h"

@@ -76,8 +76,6 @@ ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
   return sum;
 }
 
-ANYCONV_INLINE IntVec load_weights(const std::int8_t* from) { return load_as<IntVec>(from); }
-
 // Word i has byte i of each row.
 ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[word_size], int count) {
   const __m128i first = _mm_unpacklo_epi8(load_quarter(rows[0], count), load_quarter(rows[1], count));
@@ -95,10 +93,6 @@ ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
   IntVec products;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(operands), "x"(weights));
   return sum;
-}
-
-ANYCONV_INLINE IntVec load_weights(const std::int8_t* from) {
-  return reinterpret_cast<IntVec>(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
 }
 
 // Word i has byte i of each row.

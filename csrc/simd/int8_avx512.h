@@ -80,8 +80,6 @@ ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
   return sum;
 }
 
-ANYCONV_INLINE IntVec load_weights(const std::int8_t* from) { return load_as<IntVec>(from); }
-
 #else
 
 constexpr int word_size = 2, dot_macs_per_cycle = 32;
@@ -89,10 +87,6 @@ constexpr int word_size = 2, dot_macs_per_cycle = 32;
 ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
   asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16(raw(operands), raw(weights))));
   return sum;
-}
-
-ANYCONV_INLINE IntVec load_weights(const std::int8_t* from) {
-  return reinterpret_cast<IntVec>(_mm512_cvtepi8_epi16(load_as<__m256i>(from)));
 }
 
 #endif

@@ -59,8 +59,6 @@ __attribute__((noinline)) inline IntVec dot(IntVec sum, IntVec operands, IntVec 
   return sum;
 }
 
-ANYCONV_INLINE IntVec load_weights(const std::int8_t* from) { return load_as<IntVec>(from); }
-
 #else
 
 constexpr int word_size = 2;
@@ -74,11 +72,6 @@ ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
   const IntVec products = reinterpret_cast<IntVec>(a * b);  // each fits 16 bits
   return wrapping_add(sum, (products >> 16) + (((products & 0xffff) ^ 0x8000) - 0x8000));
 #endif
-}
-
-ANYCONV_INLINE IntVec load_weights(const std::int8_t* from) {
-  using Half = std::int8_t __attribute__((vector_size(sizeof(Vec) / 2)));
-  return reinterpret_cast<IntVec>(__builtin_convertvector(load_as<Half>(from), ShortVec));
 }
 
 #endif

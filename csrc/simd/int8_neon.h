@@ -52,8 +52,6 @@ ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
   return vdotq_s32(sum, vreinterpretq_s8_s32(operands), vreinterpretq_s8_s32(weights));
 }
 
-ANYCONV_INLINE IntVec load_weights(const std::int8_t* from) { return load_as<IntVec>(from); }
-
 // Word i has byte i of each row.
 ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[word_size], int count) {
   const uint32x4_t quarters{load_quarter(rows[0], count), load_quarter(rows[1], count), load_quarter(rows[2], count),

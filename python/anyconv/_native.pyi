@@ -258,11 +258,19 @@ class Interpret:
 
 class Filters:
     def __init__(
-        self, shape: Sequence[int], groups: int, is_dilated: bool, zeros: Sequence[int], is_unsigned: bool, /
+        self,
+        shape: Sequence[int],
+        groups: int,
+        is_dilated: bool,
+        zeros: Sequence[int],
+        is_unsigned: bool,
+        is_winograd: bool,
+        /,
     ) -> None: ...
 
 _Stages: TypeAlias = Sequence[Rescale | Quantize | Lookup | Interpret]
 
+def has_winograd_form(gemm: Int8Gemm, shape: Sequence[int], groups: int, /) -> bool: ...
 def int8_weights_size(gemm: Int8Gemm, filters: Filters, /) -> int: ...
 def pack_int8_weights(target: Target, gemm: Int8Gemm, filters: Filters, weights: View, packed: View, /) -> Step: ...
 def int8_conv(

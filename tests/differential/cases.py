@@ -19,13 +19,14 @@ from functools import partial
 import numpy as np
 
 import anyconv as ac
-from anyconv.backends import BackendType, Implementation, Refusal, Target
+from anyconv.backends import Implementation, Refusal
 from anyconv.backends.storage_types import is_reduced
 from anyconv.training.batches import several
 from arena_checking import checked_arenas
 from backends.cpu.rig import is_fast_algorithm
 from differential import torch_graphs
 from onnx_oracle import runtime
+from placements import DeviceOf
 from quantized_graphs import integer_convolution, quantized_graph
 from random_graphs import assert_agree, random_graph
 from torch_oracle import assert_close, normal
@@ -86,13 +87,6 @@ class _Watched(Implementation):
         return replace(claim, emit=emit, seconds=self.rng.random() / odds if self.rng else claim.seconds)
 
 
-class _DeviceOf(ac.Device):
-    def __init__(self, engine):
-        super().__init__("cpu")
-        backends = {entry.backend for entries in engine.implementations.values() for entry in entries}
-        self._target = Target(lambda settings: engine, frozenset(map(BackendType, backends)))
-
-
 @contextmanager
 def _session(side, seed, tally, model, only_float32=False):
     """On one engine. Two times in three its claims are random, and every other time its arenas are checked."""
@@ -102,7 +96,7 @@ def _session(side, seed, tally, model, only_float32=False):
     engine = copy.copy(engine)
     engine.implementations = {op: list(map(watch, entries)) for op, entries in engine.implementations.items()}
     with _during(engine.identity), nullcontext() if seed % 2 else checked_arenas():
-        yield ac.Session(model, _DeviceOf(engine), precision=side.precision(engine)), engine
+        yield ac.Session(model, DeviceOf(engine), precision=side.precision(engine)), engine
 
 
 def check_graph(side, seed, tally):
@@ -150,10 +144,11 @@ def check_quantized(side, seed, tally):
     for name, engine in side.quantized_engines(np.random.default_rng(seed)).items():
         for model, x, expected in cases:
             with _during(name, engine.identity), nullcontext() if seed % 2 else checked_arenas():
-                session = ac.Session(model, _DeviceOf(engine))
+                session = ac.Session(model, DeviceOf(engine))
                 for ours, theirs in zip(several(session.run(x)), several(expected), strict=True):
                     np.testing.assert_array_equal(ours, theirs, strict=True)
-                tally.update((row.op, name) for row in session.explain(x) if row.algorithm == name)
+                rows = (row for row in session.explain(x) if row.algorithm.startswith(name))
+                tally.update((row.op + row.algorithm.removeprefix(name), name) for row in rows)
 
 
 KINDS = {"kernels": check_kernels, "graphs": check_graph, "gradients": check_gradients, "quantized": check_quantized}

@@ -48,7 +48,8 @@ _BF16 = {
 def required(kind, engine):
     """What a full run must have met on the engine of this name."""
     if kind == "quantized":
-        return [op.name for op in int8.PRIMITIVES]
+        is_widened = next(gemm.kr == 2 for gemm in native.int8_gemms() if gemm.name == engine)
+        return [op.name for op in int8.PRIMITIVES] + ["int8_conv winograd"] * is_widened
     tables = [_BF16] if engine.endswith(" bf16") else [_FLOAT32, _SPLIT] if engine in SPLIT_SETS else [_FLOAT32]
     return [row for table in tables for row in table.get(kind, ())]
 

@@ -88,14 +88,15 @@ struct Geometry {
   Shape x, y;
 };
 
-Geometry random_geometry(Rig& rig, Index inputs, Index outputs, Index longest) {
+Geometry random_geometry(Rig& rig, Index inputs, Index outputs, Index longest, bool is_winograd = false) {
   const auto axis = [&] {
     Axis found = random_axis(rig);
+    if (is_winograd) found.kernel = 3, found.stride = found.dilation = 1;
     found.pad_begin = std::max<Index>(found.pad_begin, 0);
     return found;
   };
   const Axis point{1, 1, 1, 0, 0};
-  const Window window = rig.between(0, 3) ? Window(axis(), axis()) : Window(point, point);
+  const Window window = is_winograd || rig.between(0, 3) ? Window(axis(), axis()) : Window(point, point);
   const Index batch = rig.between(1, 2), height = rig.between(1, 5), width = rig.between(1, longest);
   const auto size = [](const Axis& axis, Index outputs) {
     return std::max<Index>(axis.span(outputs) - axis.pad_begin - axis.pad_end, 1);
@@ -117,14 +118,14 @@ void for_each_inside(const Geometry& geometry, const Odometer& at, Body body) {
   }
 }
 
-void check_integer_conv(Rig& rig, Index groups, Index inputs, Index outputs, Index longest) {
-  const Geometry geometry = random_geometry(rig, groups * inputs, groups * outputs, longest);
+void check_integer_conv(Rig& rig, Index groups, Index inputs, Index outputs, Index longest, bool is_winograd = false) {
+  const Geometry geometry = random_geometry(rig, groups * inputs, groups * outputs, longest, is_winograd);
   const auto& [rows, columns] = geometry.window;
   const bool is_planar = groups == 1 && inputs <= 4 && rig.between(0, 1);
   const Tensor x = random_bytes(rig, is_planar ? rig.dense(geometry.x) : rig.image(geometry.x), 0);
   const Index zero = rig.one_of({0, 255, rig.between(0, 255)}), least = rig.one_of({-128, -128, 0});
   int8::Filters filters{
-      {groups * outputs, inputs, rows.kernel, columns.kernel}, groups, columns.dilation > 1, {}, !least};
+      {groups * outputs, inputs, rows.kernel, columns.kernel}, groups, columns.dilation > 1, {}, !least, is_winograd};
   filters.zeros.resize(rig.one_of({0, 0, 1, groups * outputs}));
   for (int& each : filters.zeros) each = static_cast<int>(least + rig.between(0, 255));
   const Tensor weights = random_bytes(rig, rig.dense(filters.shape), least), sums = rig.dense(geometry.y);
@@ -155,6 +156,11 @@ void check_integer_conv(Rig& rig, Index groups, Index inputs, Index outputs, Ind
 
 void integer_convolution(Rig& rig) {
   check_integer_conv(rig, 1, rig.one_of({1, 3, 4, 17, 64, 65}), rig.one_of({1, 3, 17, 40, 65, 130}), 20);
+}
+
+void integer_winograd(Rig& rig) {
+  if (rig.int8->dots.winograd_input)
+    check_integer_conv(rig, 1, rig.one_of({16, 48}), rig.one_of({1, 17, 70}), rig.one_of({9, 70}), true);
 }
 
 void grouped_integer_convolution(Rig& rig) {
@@ -202,6 +208,7 @@ void stages_on_their_own(Rig& rig) {
 
 std::vector<Test> int8_tests() {
   return {{"integer convolution", 24, integer_convolution},
+          {"integer Winograd", 12, integer_winograd},
           {"grouped integer convolution", 12, grouped_integer_convolution},
           {"depthwise integer convolution", 18, depthwise_integer_convolution},
           {"integer pooling", 6, integer_pooling},

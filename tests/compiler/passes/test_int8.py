@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import anyconv as ac
+from anyconv.backends.cpu import native
+from anyconv.backends.cpu.engine import HostEngine
 from anyconv.backends.cpu.isa import choose_int8_gemm
 from onnx_oracle import assert_close, build, node, normal, runtime, typed
+from placements import DeviceOf
 
 pytestmark = pytest.mark.skipif(choose_int8_gemm(None) is None, reason="this processor has no integer kernels")
 
@@ -132,6 +135,30 @@ def test_in_float_a_pair_after_pooling_is_dropped_if_it_rounds_nothing(grid, ste
         stored=STORED,
     )
     assert ops_of(model, backend="avx").count("quantize") == steps
+
+
+@pytest.mark.parametrize("gemm", native.int8_gemms(), ids=lambda gemm: gemm.name)
+class TestEachMicrokernel:
+    def session(self, model, gemm):
+        return ac.Session(model, DeviceOf(HostEngine(gemm.instruction_set.name, 2, int8_gemm=gemm)))
+
+    def test_quantization_rounds_as_a_division_does_beside_every_tie(self, gemm):
+        nodes = [node("QuantizeLinear", "x step zero")]
+        model = typed(build(nodes, {"x": ("n",), "step": ()}, stored=STORED), y=np.uint8)
+        session = self.session(model, gemm)
+        for step in np.float32([*RNG.uniform(1e-3, 9, 40), np.nextafter(np.float32(2), 0), 1e-20, 1e20]):
+            ties = (np.arange(-130, 140, dtype=np.float32) + 0.5) * step
+            x = np.concatenate(
+                [ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), [np.inf, -np.inf]], dtype=np.float32
+            )
+            np.testing.assert_array_equal(session.run(x, np.asarray(step)), (np.rint(x / step) + 120).clip(0, 255))
+
+    @pytest.mark.parametrize("channels", [912, 928])  # beside the most that Winograd takes
+    def test_the_largest_sums_are_exact(self, gemm, channels):
+        stored = {"w": np.zeros((16, channels, 3, 3), np.uint8), "top": np.uint8(255)}
+        model = build([node("ConvInteger", "x w - top")], {"x": (1, channels, 4, 4)}, stored=stored)
+        y = self.session(typed(model, x=np.uint8, y=np.int32), gemm).run(np.full((1, channels, 4, 4), 255, np.uint8))
+        assert (y == -255 * 255 * 9 * channels).all()
 
 
 def test_a_sum_that_int32_might_not_hold_stays_in_float():

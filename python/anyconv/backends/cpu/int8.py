@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ...graph import Edge, Node, Primitive, Shape
+from ...graph import Edge, Node, Shape
 from ...ops.primitives import MAP, Program
 from ...ops.primitives.quantization import INT8_CONV, INT8_MAX_POOL, INT8_QUANTIZE, INT8_SUM_POOL, LOOKUP, RESCALE
 from ...ops.window import Window
@@ -15,7 +15,7 @@ from ..implementation import BackendType, Builder, Claim, Implementation, Layout
 from ..storage_types import INT32
 from ..view import View
 from . import native
-from .cost_model import CostModel
+from .cost_model import CostModel, round_up
 from .epilogue import program_from
 from .kernel import Kernel, Linker, native_program
 
@@ -120,6 +120,7 @@ class _Filters(NamedTuple):
     is_dilated: bool
     zeros: tuple[int, ...]
     is_unsigned: bool
+    is_winograd: bool
 
 
 def _prepare_packing(linker: Linker, gemm: native.Int8Gemm, filters: _Filters, *views: View) -> native.Step:
@@ -164,24 +165,32 @@ class Int8Op(Implementation):
 
     def __init__(self, costs: CostModel, gemm: native.Int8Gemm) -> None:
         self._costs, self._gemm = costs, gemm
-        self._emitters: dict[Primitive, Callable[[Node, Sequence[Node], Builder], None]] = {
-            INT8_CONV: self._emit_conv,
-            INT8_MAX_POOL: self._emit_max_pool,
-            INT8_SUM_POOL: self._emit_sum_pool,
-        }
 
     def claims(self, node: Node, surroundings: Surroundings) -> list[Claim]:
         chain = [] if node.op is INT8_MAX_POOL else _followers(node, surroundings)
-        emit = partial(self._emitters.get(node.op, self._emit_map), node, chain)
-        products = math.prod(node.inputs[1].shape[1:]) if node.op is INT8_CONV else 0
-        cycles = products / self._gemm.macs_per_cycle + 4 * (1 + len(chain)) / self._gemm.instruction_set.lanes
-        seconds = self._costs.seconds(cycles * math.prod(node.output.shape))
-        return [Claim(self._gemm.name, seconds, emit, chain[-1] if chain else None, between=tuple(chain[:-1]))]
+        gemm, size = self._gemm, math.prod(node.output.shape)
 
-    def _emit_conv(self, node: Node, chain: Sequence[Node], builder: Builder) -> None:
+        def claim(algorithm: str, emit: Callable[..., None], products: float = 0, moves: float = 0) -> Claim:
+            """The work is that for each output. `moves` counts operations on single lanes."""
+            cycles = products / gemm.macs_per_cycle + (moves + 4 * (1 + len(chain))) / gemm.instruction_set.lanes
+            seconds, last = self._costs.seconds(cycles * size), chain[-1] if chain else None
+            return Claim(algorithm, seconds, partial(emit, node, chain), last, between=tuple(chain[:-1]))
+
+        if node.op is not INT8_CONV:
+            emitters = {INT8_MAX_POOL: self._emit_max_pool, INT8_SUM_POOL: self._emit_sum_pool}
+            return [claim(gemm.name, emitters.get(node.op, self._emit_map))]
+        shape, window = node.inputs[1].shape, node.attrs["window"]
+        claims = [claim(gemm.name, self._emit_conv, math.prod(shape[1:]))]
+        if window.stride == window.dilation == (1, 1) and native.has_winograd_form(gemm, shape, node.attrs["groups"]):
+            points = 4 * math.prod(round_up(side, 2) / side for side in window.output)
+            emit = partial(self._emit_conv, is_winograd=True)
+            claims.append(claim(f"{gemm.name} winograd", emit, points * shape[1], points * (3 + shape[1] / shape[0])))
+        return claims
+
+    def _emit_conv(self, node: Node, chain: Sequence[Node], builder: Builder, is_winograd: bool = False) -> None:
         (x, weight, zero), window, groups = node.inputs, node.attrs["window"], node.attrs["groups"]
-        is_unsigned = node.attrs["weight_type"].kind == "u"
-        filters = _Filters(weight.shape, groups, window.dilation[1] > 1, node.attrs["weight_zeros"], is_unsigned)
+        zeros, is_unsigned = node.attrs["weight_zeros"], node.attrs["weight_type"].kind == "u"
+        filters = _Filters(weight.shape, groups, window.dilation[1] > 1, zeros, is_unsigned, is_winograd)
         packed = builder.scratch((native.int8_weights_size(self._gemm, native.Filters(*filters)),), INT32)
         builder.add(Kernel(_prepare_packing, (self._gemm, filters)), [builder.read(weight)], [packed], "pack weights")
         stages = _Stages(node.output, chain)
