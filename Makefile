@@ -11,7 +11,7 @@ FORMATTED = $(shell find cl_kernels csrc tests/native benchmarks/prototypes -nam
 .PHONY: differential sanitize fuzz long-runs
 .PHONY: demo test test-native test-asan test-tsan test-neon test-nehalem lint format wheel clean
 .PHONY: bench bench-overheads bench-planning bench-train bench-scaling bench-layers bench-zoo bench-gpu bench-regression
-.PHONY: bench-serving bench-input bench-accuracy bench-torch bench-torch-gpu torch-zoo libraries zoo-parameters rapidocr figures
+.PHONY: bench-serving bench-input bench-accuracy bench-torch bench-torch-gpu torch-zoo libraries zoo-parameters rapidocr published-files figures
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-demo
@@ -132,6 +132,12 @@ build/zoo-venv/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet onnxscript timm torchvision
 	touch $@
+
+# Whether published files with loops and branches match ONNX Runtime.
+published-files: $(VENV)/.extra-bench build/zoo-venv/.ready
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/published silero-vad
+	build/zoo-venv/bin/python benchmarks/mask_rcnn.py build/published/mask_rcnn.onnx
+	$(BIN)/python benchmarks/published_files.py build/published
 
 # Whether RapidOCR reads the same text on anyconv.ort as on ONNX Runtime.
 rapidocr: $(VENV)/.extra-bench

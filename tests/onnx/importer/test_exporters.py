@@ -248,3 +248,20 @@ def test_an_nhwc_export_takes_the_steps_of_an_nchw_one_and_has_its_gradients():
     )
     assert first.keys() == second.keys() == {"w", "v", "bias", "gamma", "beta"}
     assert_close(tuple(second[name].ravel() for name in first), tuple(each.ravel() for each in first.values()), 1e-4)
+
+
+def test_a_position_embedding_that_is_reshaped_to_the_images_size_loads_and_trains():
+    """As DINOv2's."""
+    nodes = [
+        node("Shape", "x", "sides", start=2),
+        node("Concat", "one sides rest", "shape", axis=0),
+        node("Reshape", "positions shape", "grid"),
+        node("Transpose", "grid", "planes", perm=[0, 3, 1, 2]),
+        node("Conv", "x w", "patches"),
+        node("Add", "patches planes", "tokens"),
+        node("Conv", "tokens w"),
+    ]
+    stored = {"one": [1], "rest": [-1], "positions": normal(1, 6, 4), "w": normal(4, 4, 1, 1)}
+    model, x = build(nodes, {"x": ("n", 4, "h", "w")}, stored=stored), normal(2, 4, 2, 3)
+    assert_close(ac.Session(model).run(x), runtime(model)(x))
+    assert set(ac.load(model).state_dict()) == {"positions", "w"}
