@@ -12,7 +12,7 @@ import numpy as np
 
 from ..backends import PRECISIONS, Engine, Target
 from ..errors import DeviceError, ModelError, warn
-from ..graph import FLOAT, Array, Edge, Graph, Node, Origin, State
+from ..graph import FLOAT, Array, Constant, Edge, Graph, Node, Origin, State
 from ..ops.primitives import MAP, RESAMPLE
 from ..ops.primitives.views import PERMUTE
 from ..runtime.executor import Executor
@@ -78,7 +78,8 @@ class _Trial:
             if node.op in GEMMS and edge is node.inputs[1] and edge in weights:
                 # Sums of a weight's real scale. An activation would flatten larger ones, but not their rounding.
                 array *= (math.prod(shape[1:]) if edge.ndim == 4 else shape[-2]) ** -0.5
-            standins[edge] = State(array) if edge in static else Edge(shape, edge.dtype)
+            stored = State if edge.dtype == FLOAT else Constant  # a State would widen bytes
+            standins[edge] = stored(array) if edge in static else Edge(shape, edge.dtype)
             if edge not in static:
                 inputs.append(standins[edge])
                 self._arrays.append(array)
