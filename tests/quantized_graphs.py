@@ -145,7 +145,8 @@ class _Builder:
     def concat(self, x):
         batch, channels, *sides = self.shapes[x]
         other = self.pair(self.function(x)) if self.rng.integers(3) else self.function(x)
-        return x if channels > 40 else self.add("Concat", x, other, axis=1, shape=(batch, 2 * channels, *sides))
+        joined = self.add("Concat", x, other, axis=1, shape=(batch, 2 * channels, *sides))
+        return x if channels > 40 else self.conv(joined) if self.rng.integers(3) == 0 else joined
 
     def function(self, x):
         kind = self.rng.integers(4)

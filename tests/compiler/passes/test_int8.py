@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import anyconv as ac
-from anyconv.backends.cpu import native
+from anyconv.backends.cpu import host_engine, native
 from anyconv.backends.cpu.engine import HostEngine
 from anyconv.backends.cpu.isa import choose_int8_gemm
+from anyconv.compiler import tuning_files
 from onnx_oracle import assert_close, build, node, normal, runtime, typed
-from placements import DeviceOf
+from placements import DeviceOf, HostWith
 
 pytestmark = pytest.mark.skipif(choose_int8_gemm(None) is None, reason="this processor has no integer kernels")
 
@@ -72,6 +73,11 @@ def test_a_concatenation_is_written_in_place_and_pooled_in_bytes():
     ops = ops_of(model_of(*pieces, *rest, *pair("h", "i"), node("GlobalAveragePool", "i", "z")))
     expected = ["int8_quantize", "int8_conv", "int8_conv", "rescale", "int8_max_pool", "int8_sum_pool"]
     assert [op for op in ops if op != "reorder"] == expected
+
+
+def test_pieces_on_one_grid_reach_a_convolution_with_no_pair_after_their_concatenation():
+    ops = ops_of(model_of(node("Concat", "a a", "b", axis=2), *conv("b", "z")))
+    assert "int8_conv" in ops
 
 
 def test_a_linear_layer_absorbs_a_residual_across_transposes():
@@ -159,6 +165,17 @@ class TestEachMicrokernel:
         model = build([node("ConvInteger", "x w - top")], {"x": (1, channels, 4, 4)}, stored=stored)
         y = self.session(typed(model, x=np.uint8, y=np.int32), gemm).run(np.full((1, channels, 4, 4), 255, np.uint8))
         assert (y == -255 * 255 * 9 * channels).all()
+
+
+def test_the_tuner_times_winograd_with_its_stages_and_changes_no_bit(monkeypatch, tmp_path):
+    monkeypatch.setenv("ANYCONV_CACHE_DIR", str(tmp_path))
+    stored = {**STORED, "w": RNG.integers(-64, 64, (8, 16, 3, 3), np.int8)}
+    x, nodes = normal(1, 16, 6, 6), [*pair("x", "a"), *conv("a", "b"), *AFTER_A_CONVOLUTION["silu"], *pair("z", "y")]
+    session = ac.Session(build(nodes, {"x": x.shape}, stored=stored), HostWith("generic"))
+    before = session.run(x)
+    session.tune_kernels(x)
+    assert any(key.startswith("int8_conv") for key in tuning_files.stored(host_engine(isa="generic")))
+    np.testing.assert_array_equal(session.run(x), before)
 
 
 def test_a_sum_that_int32_might_not_hold_stays_in_float():

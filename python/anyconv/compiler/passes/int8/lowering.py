@@ -65,6 +65,11 @@ def _shift_of(dtype: DType) -> int | None:
     return -int(np.iinfo(dtype).min) if dtype.kind in "iu" and dtype.itemsize == 1 else None
 
 
+def _is_usual(scale: float) -> bool:
+    """Whether it keeps the order of values, and can be folded into other factors."""
+    return 1e-30 < scale < 1e30
+
+
 class _Lowering:
     def __init__(self, graph: Graph, static: Container[Edge]) -> None:
         self._graph, self._static = graph, static
@@ -143,15 +148,18 @@ class _Lowering:
         own = form.table if form else None
         if own and (grid.rounded(own.values) == np.arange(256)).all():
             return own.source, own.views
+        if writer and writer.op is ASSEMBLE and writer.origin.pin is None and depth and x not in self._static:
+            return self._assembled(writer, grid, depth), ()
         if table and not (form and form.source is table.source):
             return table.quantized(grid), table.views
         if form:
             return form.quantized(grid), form.views
-        if writer and writer.op is ASSEMBLE and writer.origin.pin is None and depth and x not in self._static:
-            pieces = [viewed(*self._quantized(piece, grid, depth - 1)) for piece in writer.inputs]
-            fill = writer.attrs["fill"]
-            return ASSEMBLE(*pieces, **{**writer.attrs, "fill": None if fill is None else int(grid.rounded(fill))}), ()
         return INT8_QUANTIZE(x, number(grid.scale), number(grid.zero)), ()
+
+    def _assembled(self, node: Node, grid: Grid, depth: int = _DEEPEST_NEST) -> Edge:
+        """Each piece is quantized on its own, so that its kernel can write it in place."""
+        pieces, fill = [viewed(*self._quantized(x, grid, depth - 1)) for x in node.inputs], node.attrs["fill"]
+        return ASSEMBLE(*pieces, **{**node.attrs, "fill": None if fill is None else int(grid.rounded(fill))})
 
     def quantize(self, node: Node) -> Affine | None:
         x, scale, zero = node.inputs
@@ -159,7 +167,7 @@ class _Lowering:
         if shift is None or scale.shape or zero.shape:
             return None
         step, origin = single_value(scale), single_value(zero)
-        if step is None or origin is None or not 1e-30 < step < 1e30:
+        if step is None or origin is None or not _is_usual(step):
             return Affine(INT8_QUANTIZE(x, scale, zero + shift if shift else zero), number(shift))
         source, views = self._quantized(x, Grid(step, int(origin) + shift))
         return Affine(source, number(shift), views=views)
@@ -226,6 +234,13 @@ class _Lowering:
         if node.op is not SLICE and len(views) < _MOST_VIEWS:
             return replace(form, views=views)
         return replace(form, source=viewed(form.source, views), views=()) if form.is_uniform else None
+
+    def assemble(self, node: Node) -> Affine | None:
+        """Pieces on one grid stay on it, also with zeros around them."""
+        grid, *others = {form.grid if form else None for form in map(self._form, node.inputs)}
+        if grid is None or others or node.attrs["fill"] or not _is_usual(grid.scale):
+            return None
+        return Affine(self._assembled(node, grid), number(grid.zero), number(grid.scale))
 
     # Windows.
 
@@ -327,6 +342,7 @@ _RULES: dict[Primitive, Callable[[_Lowering, Node], Affine | None]] = {
     AFFINE: _Lowering.scale_and_shift,
     CLIP: _Lowering.clip,
     **dict.fromkeys((RESHAPE, PERMUTE, SLICE), _Lowering.view),
+    ASSEMBLE: _Lowering.assemble,
     MAX_POOL: _Lowering.max_pool,
     AVG_POOL: _Lowering.average_pool,
     SUM: _Lowering.sum,
