@@ -11,7 +11,7 @@ FORMATTED = $(shell find cl_kernels csrc tests/native benchmarks/prototypes -nam
 .PHONY: differential sanitize fuzz long-runs
 .PHONY: demo test test-native test-asan test-tsan test-neon test-nehalem lint format wheel clean
 .PHONY: bench bench-overheads bench-planning bench-train bench-scaling bench-layers bench-zoo bench-gpu bench-regression
-.PHONY: bench-serving bench-input bench-accuracy bench-torch bench-torch-gpu torch-zoo libraries zoo-parameters rapidocr published-files figures
+.PHONY: bench-serving bench-input bench-recipe bench-accuracy bench-torch bench-torch-gpu torch-zoo libraries zoo-parameters rapidocr published-files figures
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-demo
@@ -101,6 +101,10 @@ bench-torch-gpu: $(VENV)/.built
 bench-input: build/zoo-venv/.ready
 	build/zoo-venv/bin/python -m pip install --quiet ".[images]"
 	build/zoo-venv/bin/python benchmarks/input_pipeline.py $(or $(ARGS),loader)
+
+# anyconv train beside a linear probe. ARGS names folders of photos, each with train/ and val/.
+bench-recipe: $(VENV)/.extra-test
+	$(BIN)/python benchmarks/recipe.py $(ARGS)
 
 bench-scaling: $(VENV)/.extra-bench
 	$(BIN)/python benchmarks/scaling.py $(ARGS)

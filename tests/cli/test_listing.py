@@ -7,7 +7,7 @@ import pytest
 
 DEVICE = "--device --threads --precision"
 PICTURES = "--size --scale --mean --std --bgr"
-RECIPE = "--epochs --batch-size --lr --hold-out --no-flip --seed"
+RECIPE = "--epochs --batch-size --lr --validation --hold-out --no-flip --seed"
 FLAGS = {
     "devices": "",
     "inspect": f"--shape --draw {DEVICE}",
@@ -39,8 +39,9 @@ KEYS = {
     "run colours.onnx x.npy": {"": "outputs", "outputs": "name dtype shape values"},
     "run colours.onnx x.npy -o out.npz": {"": "outputs file", "outputs": "name dtype shape"},
     "train photos --model colours.onnx --epochs 1 -o new.onnx": {
-        "": "model picture classes features cut_off trained_on held_out accuracy confusion history",
-        "history": "loss val_loss val_accuracy",
+        "": "model picture classes features cut_off trained_on held_out accuracy confusion history "
+        "best_epoch refitted iou",
+        "history": "loss val_loss val_accuracy val_brier",
     },
     "quantize colours.onnx photos -o int8.onnx": {"": "samples errors agreement int8_share float_layers file bytes"},
     "bench colours.onnx --seconds 0.01": {

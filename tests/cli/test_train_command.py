@@ -72,6 +72,50 @@ def test_a_killed_run_resumes_to_the_same_file_but_not_with_other_options(anycon
     assert Path("resumed.onnx").read_bytes() == Path("whole.onnx").read_bytes()
 
 
+def test_an_existing_split_is_kept_and_a_wrecked_backbone_gives_way_to_the_probe(anyconv, colour_model, photos):
+    shutil.copytree(photos, "split/Train")
+    shutil.copytree(photos, "split/val")
+    for source, name in zip(CLASSES, reversed(CLASSES), strict=True):  # so that certainty does not pay
+        shutil.copy(Path(photos, source, "0.png"), Path("split/val", name, "mislabelled.png"))
+    start = colour_model()
+    done = anyconv("train", "split", "-o", "mine.onnx", "--model", start, "--lr", 1000, "--epochs", 1, "--json").json
+    assert [done[key] for key in ("trained_on", "confusion", "best_epoch", "refitted")] == [
+        20,
+        [[10, 1], [1, 10]],
+        0,
+        False,
+    ]
+    np.testing.assert_array_equal(ac.load("mine.onnx").state_dict()["backbone.mix.weight"].squeeze(), np.eye(3))
+
+
+@pytest.mark.parametrize("layout", ["{kind}/{name}", "{part}/{kind}/{name}", "{kind}/{part}/{name}"])
+def test_a_folder_with_masks_gives_a_segmenter_whose_masks_run_writes(anyconv, layout):
+    random, truths = np.random.default_rng(0), {}
+    for index in range(10):
+        (top, left), mask = random.integers(0, 20, 2), np.zeros((40, 48), np.uint8)
+        mask[top : top + 20, left : left + 24] = 255
+        pixels = np.where(mask[..., None], (200, 40, 40), (40, 40, 200)) + random.integers(-40, 40, (40, 48, 3))
+        for kind, name, array in (("images", f"{index}.BMP", pixels), ("masks", f"{index}.png", mask)):
+            path = Path("data", layout.format(kind=kind, part="train" if index > 1 else "val", name=name))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(array.astype(np.uint8)).save(path)
+        truths[f"{index}.png"] = mask
+    backbone = ac.Sequential(ac.layers.Conv2d(3, 8, 3, 2, 1), ac.layers.ReLU(), ac.layers.Conv2d(8, 8, 3, 2, 1))
+    ac.save(backbone, "start.onnx", input_shapes=[("batch", 3, 24, 24)])
+    done = anyconv(
+        "train", "data", "-o", "mine.onnx", "--model", "start.onnx", "--scale", "unit", "--epochs", 8, "--json"
+    )
+    assert (done.json["classes"], done.json["held_out"], done.json["iou"] > 0.85) == (["0", "255"], 2, True)
+
+    images = path.parents[0].as_posix().replace("masks", "images")
+    written = anyconv("run", "mine.onnx", images, "-o", "found", "--json").json["pictures"]
+    assert len(written) >= 8
+    for each in written:
+        assert (np.asarray(Image.open(each["mask"])) == truths[Path(each["mask"]).name]).mean() > 0.93
+    path.unlink()
+    anyconv("train", "data", "-o", "other.onnx", "--model", "start.onnx").assert_refused("9.BMP")
+
+
 def test_all_bad_images_are_named_before_training_and_loose_ones_are_counted(anyconv, colour_model, photos):
     bad = [Path(photos, name, "7.png") for name in CLASSES]
     shutil.copy(bad[0], photos)
@@ -117,13 +161,14 @@ def test_without_matplotlib_the_model_is_still_written(anyconv, colour_model, ph
         ("photos -o m.onnx --features nothing", 'no tensor "nothing"'),
         ("one -o m.onnx", "needs two or more"),
         ("lonely -o m.onnx", "has one image"),
-        ("split -o m.onnx", f'Give "{Path("split/Train")}"'),
+        ("one -o m.onnx --validation photos", "needs two or more"),
+        ("photos -o m.onnx --validation lonely", '"green", which the training data lacks'),
         ("damaged -o m.onnx", "7.png"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(anyconv, colour_model, photos, arguments, message):
     shutil.copytree("photos/bleu foncé", "one/blue")
-    for name in ("lonely", "damaged", "split/Train", "split/val"):
+    for name in ("lonely", "damaged"):
         shutil.copytree("photos", name)
     Path("lonely/green").mkdir()
     shutil.copy("one/blue/0.png", "lonely/green")

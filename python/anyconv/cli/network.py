@@ -94,9 +94,13 @@ class Dataflow:
         return next((call.inputs[0] for call in reversed(self._network.calls) if self._is_layer(call)), None)
 
     def channel_axis(self, name: str, shapes: Mapping[str, Shape]) -> int | None:
-        """Followed from the layers with weights through all that moves axes. None where that does not settle it."""
+        """None where the network does not settle it."""
         if is_vector(shapes[name]) and len(shapes[name]) > 1:
             return 1 + int(np.argmax(shapes[name][1:]))
+        return self.channel_axes(shapes).get(name)
+
+    def channel_axes(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+        """Followed from the layers with weights through all that moves axes."""
         axes = {port.name: 3 if is_channels_last(port) else 1 for port in self._network.inputs}
         for call in self._network.calls:
             known = [(shapes[source], axes[source]) for source in self._sources(call) if source in axes]
@@ -110,7 +114,7 @@ class Dataflow:
                     found = {axis for source in known for axis in _moved(call, *source, shape)}
                 if len(found) == 1:
                     axes[output] = found.pop()
-        return axes.get(name)
+        return axes
 
 
 def _moved(call: Call, source: Shape, axis: int, result: Shape) -> list[int]:

@@ -91,6 +91,6 @@ def open_model(name: str, *, trained: bool) -> Model:
         layer = load(name)
         return Model(name, layer, layer._input_ports())
     if trained and name not in PRETRAINED:
-        raise ModelError(f"{name} has no pretrained weights. Give an ONNX file, or {' or '.join(PRETRAINED)}.")
+        raise ModelError(f"{name} has no pretrained weights. Give an ONNX file, or one of {', '.join(PRETRAINED)}.")
     port = Port("x", _INPUT_SHAPES.get(name, ("batch", 3, "height", "width")), FLOAT)
     return Model(name, ZOO[name](pretrained=True) if trained else ZOO[name](), (port,))

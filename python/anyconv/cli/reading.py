@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from ..data.folder import ImageFiles, find_images
+from ..data.dataset import Dataset
+from ..data.folder import find_images
 from ..errors import ModelError
 from ..graph import Array
 from ..layers.base.ports import Port
@@ -71,7 +72,7 @@ def note_error(error: ModelError) -> None:
     note(f"error: {error}")
 
 
-def _readable(images: ImageFiles, indices: range, on_error: Handler) -> Iterator[tuple[range, Array]]:
+def _readable(images: Dataset, indices: range, on_error: Handler) -> Iterator[tuple[range, Array]]:
     """One batch; or, since a bad image must not cost the others their results, one for each good one."""
     try:
         x = images._batch(indices)[0]
@@ -85,7 +86,7 @@ def _readable(images: ImageFiles, indices: range, on_error: Handler) -> Iterator
 
 
 def readable_batches(
-    images: ImageFiles, indices: range, size: int, on_error: Handler = note_error
+    images: Dataset, indices: range, size: int, on_error: Handler = note_error
 ) -> Iterator[tuple[range, Array]]:
     with tqdm(total=len(indices), unit="image", leave=False, disable=None) as bar:
         for start in range(0, len(indices), size):

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..data.folder import ImageFiles
+from ..data.images import upright_size
+from ..data.masks import values_named
 from ..errors import ModelError, ShapeError
 from ..graph import Array
 from ..onnx import OnnxModel
 from ..session import Session
 from ..text import printable
 from ..training.provenance import recorded_classes
-from . import arrays
+from . import arrays, masks
 from . import options as shared
 from .classes import class_names
 from .command import Command, Report, require_output, show
 from .network import Dataflow, is_vector
-from .opening import PRETRAINED, Model, open_model
+from .opening import PRETRAINED, Model, is_channels_last, open_model
 from .preprocessing import preprocessing_for
 from .reading import are_arrays, as_input, listed_images, readable_batches
 
@@ -33,7 +36,12 @@ def _add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "inputs", nargs="+", type=Path, metavar="INPUT", help="images and folders of them, or .npy and .npz files"
     )
-    parser.add_argument("-o", "--output", type=Path, help="write the model's outputs to this .npy or .npz file")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="a .npy or .npz file for the model's outputs, or a folder for a segmenter's masks",
+    )
     parser.add_argument("--top", type=shared.count, default=5, help="how many classes to show for an image (5)")
     parser.add_argument("--labels", type=Path, metavar="FILE", help="the names of the classes, one on each line")
     shared.add_device(parser)
@@ -79,7 +87,9 @@ def _probabilities(flow: Dataflow | None, outputs: dict[str, Array], count: int)
     name, scores = next(iter(outputs.items()))
     if len(outputs) > 1 or scores.shape[:1] != (count,) or not is_vector(scores.shape):
         found = ", ".join(f"{name} {array.shape}" for name, array in outputs.items())
-        raise ShapeError(f"The model is no classifier: it gives {found}. Write that to a file with -o outputs.npz.")
+        raise ShapeError(
+            f"The model is no classifier: it gives {found}. Give -o outputs.npz, or for a segmenter -o masks/."
+        )
     scores = scores.reshape(count, -1).astype(float)
     if flow and flow.ends_in(name, "Sigmoid"):  # each class has a probability of its own
         return scores
@@ -124,9 +134,29 @@ def _store(model: Model, session: Session, images: ImageFiles, path: Path) -> Re
     return _report_arrays(joined, path, pictures=list(map(str, images._paths)))
 
 
+def _segment(model: Model, session: Session, images: ImageFiles, batch_size: int, options: Namespace) -> Report:
+    targets, written = masks.mask_paths(options.inputs, images._paths, options.output), []
+    values = values_named(recorded_classes(model.layer) or [])
+    for paths, outputs in _run_images(model, session, images, batch_size):
+        for path, scores in zip(paths, masks.class_scores(outputs, is_channels_last(model.inputs[0])), strict=True):
+            classes = max(len(scores), 2) if scores.dtype.kind in "fb" else None
+            own = values if values and len(values) == classes else (0, 255) if classes == 2 else None
+            masks.write_mask(targets[path], masks.labels_of(scores, upright_size(path)), own)
+            written.append({"file": str(path), "mask": str(targets[path])})
+    text = printable(f"Masks written to {options.output}: {len(written):,}.")
+    return Report({"pictures": written}, text, failed=len(written) < len(images))
+
+
+def _is_folder(output: Path | None) -> bool:
+    if output is None or output.suffix.lower() in arrays.SUFFIXES:
+        return False
+    return output.is_dir() or not (output.suffix or output.exists())
+
+
 def _run(options: Namespace) -> Report:
     is_arrays = are_arrays(options)
-    if options.output:
+    is_masks = not is_arrays and _is_folder(options.output)
+    if options.output and not is_masks:
         require_output(options.output, *arrays.SUFFIXES)
     model = open_model(options.model, trained=True)
     session = shared.session_for(model.layer, options)
@@ -137,10 +167,18 @@ def _run(options: Namespace) -> Report:
         return _report_arrays(_named_outputs(session, *inputs), options.output)
     paths = listed_images(options.inputs)
     preprocessing = preprocessing_for(model, options, training=False)
-    images = preprocessing.dataset(paths, [0] * len(paths))
+    if is_masks and preprocessing.pad:  # a mask must cover its image, and no more
+        preprocessing = (
+            preprocessing.whole(*preprocessing.size) if preprocessing.size else replace(preprocessing, pad=0)
+        )
+    images, batch_size = preprocessing.dataset(paths, [0] * len(paths)), _BATCH_SIZE if preprocessing.size else 1
+    if is_masks:
+        return _segment(model, session, images, batch_size, options)
     if options.output:
         return _store(model, session, images, options.output)
-    return _classify(model, session, images, _BATCH_SIZE if preprocessing.size else 1, options)
+    return _classify(model, session, images, batch_size, options)
 
 
-RUN = Command("run", "classify images, or run a model on arrays", "resnet18 cat.jpg photos/", _add_arguments, _run)
+RUN = Command(
+    "run", "classify or segment images, or run a model on arrays", "resnet18 cat.jpg photos/", _add_arguments, _run
+)

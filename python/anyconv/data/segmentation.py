@@ -31,8 +31,10 @@ def _subfolder(root: Path, names: Sequence[str]) -> Path | None:
     return next((present[name] for name in names if name in present), None)
 
 
-def has_masks(root: Path) -> bool:
-    return None not in (_subfolder(root, _IMAGE_FOLDERS), _subfolder(root, _MASK_FOLDERS))
+def mask_folders(root: Path) -> tuple[Path, Path] | None:
+    """Those of the images and of the masks, if it has both."""
+    images, masks = _subfolder(root, _IMAGE_FOLDERS), _subfolder(root, _MASK_FOLDERS)
+    return (images, masks) if images and masks else None
 
 
 def _stem(path: Path, folder: Path) -> str:
@@ -127,6 +129,14 @@ class SegmentationFolder(Dataset):
 
     def _name(self, index: int) -> str:
         return f'"{self._paths[index]}"'
+
+    def _part(self, indices: Sequence[int], colours: str, **options: Any) -> SegmentationFolder:
+        """Some of the samples, with other options."""
+        twin = copy.copy(self)
+        Dataset.__init__(twin, **options)
+        twin._paths, twin._surveys = [self._paths[i] for i in indices], [self._surveys[i] for i in indices]
+        twin._colours = colours
+        return twin
 
     def _following(self, values: Sequence[int], names: Sequence[str], owner: str) -> SegmentationFolder:
         """The same samples, with the labels that `owner` gives these values. A small set may lack some."""

@@ -26,11 +26,10 @@ class ClassMatcher(NamedTuple):
         return data if names is None or data._classes_not_in(names) else data._relabelled(names)
 
     def validation(self, data: Any, training: Any) -> Any:
-        if isinstance(data, ImageFolder) and isinstance(training, ImageFolder):
-            return _matched(data, training.classes, "the training data")
-        if isinstance(data, SegmentationFolder) and isinstance(training, SegmentationFolder):
-            return data._following(training._coding.values, training.classes, "the training data")
-        return self.evaluation(data)
+        are_alike = any(
+            isinstance(data, kind) and isinstance(training, kind) for kind in (ImageFolder, SegmentationFolder)
+        )
+        return matched(data, training) if are_alike else self.evaluation(data)
 
     def evaluation(self, data: Any) -> Any:
         """With no names to go by, the folder's order is trusted only if it has a class for each score."""
@@ -62,6 +61,13 @@ class ClassMatcher(NamedTuple):
         batch = Spec((min(self.batch_size, len(folder)), *folder[0][0].shape), FLOAT)
         shape = self.runner.trace((batch,)).outputs[0].shape
         return math.prod(shape[1:]) if len(shape) in (1, 2) else 0
+
+
+def matched(data: Any, training: Any) -> Any:
+    """A folder with the labels of the training folder, which is of the same kind."""
+    if isinstance(data, SegmentationFolder):
+        return data._following(training._coding.values, training.classes, "the training data")
+    return _matched(data, training.classes, "the training data")
 
 
 def _matched(folder: ImageFolder, names: list[str], owner: str) -> ImageFolder:
