@@ -205,6 +205,8 @@ def tables(runs: Runs) -> dict[str, str]:
         "backend-first-step": table([f"backend training {name} first call" for name in TITLES]),
         "backend-gpu": table(["backend gpu"], _over("Session.train_step", "PyTorch on CUDA")),
         "time-to-accuracy": table(["time to accuracy"]),
+        "input-pipeline": table(sorted(name for name in runs if name.startswith("input pipeline "))),
+        "recipe": table([name for name in runs if name.startswith("recipe ")]),
         "layers": table(["layers inference", "layers training"], [OVER + "ONNX Runtime", OVER + "PyTorch"]),
         "gpu": _gpu(runs),
         "start-up": table(["start-up"]),

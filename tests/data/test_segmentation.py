@@ -119,5 +119,7 @@ def test_other_sets_take_the_labels_of_the_training_data(tmp_path):
     )
     assert session.fit(train, validation=test, **options)["val_accuracy"] == [2 / 3]
     assert session.evaluate(test)["confusion"].tolist() == [[800, 800, 0], [0, 0, 0], [0, 0, 800]]
+    session.fit(test, **options)
+    assert model.metadata["anyconv_classes"] == '["0", "128", "255"]'
     with pytest.raises(ac.ModelError, match=r'0\.png" has the values "64", which the training data lacks'):
         session.fit(train, validation=folder(tmp_path / "odd", TWO * 64), **options)

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph import Array
+from ..graph import FLOAT, Array
 from ..system.thread_pool import background
 from ..system.worker_process import WorkerProcess, is_worker
 
@@ -56,8 +56,8 @@ def _use_one_thread() -> None:
 class _Batch:
     """Its arrays are allocated by the first chunk to arrive."""
 
-    def __init__(self, keys: Sequence[Any]) -> None:
-        self.keys, self.chunks = keys, list[Future[None]]()
+    def __init__(self, keys: Sequence[Any], widens: bool) -> None:
+        self.keys, self.chunks, self._widens = keys, list[Future[None]](), widens
         self.pair: Pair = (), ()
         self.is_uniform = True  # whether all chunks have the same shapes and types
         self._form: object = None
@@ -65,6 +65,7 @@ class _Batch:
 
     def place(self, rows: slice, chunk: Pair) -> None:
         form = [[(array.shape[1:], array.dtype) for array in half] for half in chunk]
+        form[0] = [(shape, FLOAT if self._widens else dtype) for shape, dtype in form[0]]
         with self._lock:
             if self._form is None:
                 x, y = (tuple(np.empty((len(self.keys), *shape), dtype) for shape, dtype in half) for half in form)
@@ -79,8 +80,9 @@ class _Batch:
 class Loader:
     """Its processes start with the first batch, and last until `close`."""
 
-    def __init__(self, load: Load, workers: Workers) -> None:
-        self._load, self._workers = load, workers
+    def __init__(self, load: Load, workers: Workers, widens: bool = False) -> None:
+        """If it `widens`, its threads make the inputs float32 as they copy them."""
+        self._load, self._workers, self._widens = load, workers, widens
         self._processes: list[WorkerProcess[Sequence[Any], Pair]] = []
         self._idle: queue.SimpleQueue[Load] = queue.SimpleQueue()
 
@@ -111,7 +113,7 @@ class Loader:
                 future.cancel()
 
     def _start(self, keys: Sequence[Any], chunk: int) -> _Batch:
-        batch, threads = _Batch(keys), background("loader", self._workers.number)
+        batch, threads = _Batch(keys, self._widens), background("loader", self._workers.number)
         for start in range(0, len(keys), chunk):
             batch.chunks.append(threads.submit(partial(self._fill, batch), slice(start, start + chunk)))
         return batch
@@ -120,7 +122,7 @@ class Loader:
         load = self._idle.get() if self._workers.are_processes else self._load
         try:
             keys = batch.keys[rows]
-            if len(keys) == len(batch.keys) and not self._workers.are_processes:
+            if len(keys) == len(batch.keys) and not (self._workers.are_processes or self._widens):
                 batch.pair = load(keys)
             else:
                 batch.place(rows, load(keys))

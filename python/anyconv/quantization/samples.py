@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..data.dataset import Dataset
 from ..errors import ShapeError
 from ..graph import Array
 from ..graph.arrays import numbers
 from ..layers.base.ports import Signature
-from ..training.batches import is_list_of_arrays, several
+from ..training.batches import is_list_of_arrays, is_map_style, several
 from .probe import Sample
 
 MOST_SAMPLES = 128
@@ -53,8 +52,11 @@ def in_batches(samples: list[Sample], signature: Signature) -> list[Sample]:
 
 
 def _batches(calibration: Any) -> Iterator[Any]:
-    if isinstance(calibration, Dataset):
-        yield from (calibration[index][0][None] for index in chosen(len(calibration)))
+    if not isinstance(calibration, tuple) and is_map_style(calibration):
+        for index in chosen(len(calibration)):
+            sample = calibration[index]
+            x = sample[0] if isinstance(sample, tuple | list) else sample
+            yield tuple(numbers(each, "The calibration data")[None] for each in several(x))
     elif isinstance(calibration, tuple | Mapping) or any(
         hasattr(calibration, it) for it in ("__array__", "__dlpack__")
     ):

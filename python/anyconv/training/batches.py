@@ -12,7 +12,7 @@ import numpy as np
 
 from ..data.augmentation import Draw, draws
 from ..data.dataset import Dataset, Normalization
-from ..data.formats import opencv
+from ..data.formats import opencv, pillow
 from ..data.loader import Loader, Pair, Workers, seed_worker
 from ..errors import DeviceError, ModelError, ShapeError
 from ..graph import HOST, INT, Array
@@ -57,10 +57,13 @@ class Batching(NamedTuple):
     signature: Signature
     num_workers: int | None = None
     threads: int | None = None  # the session's, which under MPI is this rank's share of the cores
+    is_on_host: bool = False  # where a step would convert bytes on one thread, so that the loader had better
     drop_last: bool = False
 
     def used(self, samples: int, what: str) -> int:
         """Of an epoch's samples."""
+        if not samples:
+            raise ShapeError(f"There are no samples in {what}.")
         if self.drop_last and samples < self.size:
             raise ShapeError(f"`drop_last` leaves nothing of {what}: {samples:,} samples in batches of {self.size:,}.")
         return samples - samples % self.size * self.drop_last
@@ -181,11 +184,12 @@ class _Images(_Indexed):
     """An `ac.data` set."""
 
     def __init__(self, dataset: Dataset, batching: Batching, what: str) -> None:
-        super().__init__(_sample_count((np.empty(len(dataset)),), what), batching, what)
+        super().__init__(len(dataset), batching, what)
         workers = batching.workers(_workers(dataset, batching))
-        if workers.are_processes and not dataset._is_in_memory:
-            opencv()  # imported once, and not by each
-        self._dataset, self._loader = dataset, Loader(dataset._load, workers)
+        if workers.are_processes and not dataset._is_quick:  # imported once, and not by each
+            pillow()
+            opencv()
+        self._dataset, self._loader = dataset, Loader(dataset._load, workers, batching.is_on_host)
         ports = batching.signature.ports
         self._takes_floats = not ports or ports[0].dtype is None or ports[0].dtype.kind == "f"
 
@@ -225,7 +229,7 @@ class _Samples(_Indexed):
     """The user's map-style data set. It may hold an open file, so unless asked, one thread reads it."""
 
     def __init__(self, source: Any, batching: Batching, what: str) -> None:
-        super().__init__(_sample_count((np.empty(len(source)),), what), batching, what)
+        super().__init__(len(source), batching, what)
         self._loader = Loader(partial(_collated, source, batching.signature, what), batching.workers(Workers(1)))
 
     def fingerprint(self) -> Fingerprint:
@@ -249,10 +253,8 @@ def _collated(source: Any, signature: Signature, what: str, keys: Sequence[Seque
             raise ShapeError(f"Each sample of {what} must be (x, y), got {type(sample).__name__}. {_FORMS}")
         if hasattr(sample[0], "getbands"):
             raise ShapeError(f"x in {name} is a Pillow image. Make it an array of (channels, height, width).")
-        x, y = (
-            tuple(np.array(each) for each in half) for half in _pair(sample[0], sample[1], signature, name)
-        )  # it may reuse them
-        pairs.append((x, y))
+        x, y = _pair(sample[0], sample[1], signature, name)
+        pairs.append((tuple(map(np.array, x)), tuple(map(np.array, y))))  # copies, since it may reuse a buffer
         first, own = ([[array.shape for array in half] for half in pair] for pair in (pairs[0], pairs[-1]))
         if own != first:
             raise ShapeError(f"x and y in {name} have the shapes {own}, but another in its batch has {first}.")
@@ -297,14 +299,13 @@ def is_list_of_arrays(value: object) -> bool:
     return isinstance(value, list) and all(getattr(item, "ndim", 0) for item in value)
 
 
+def _is_one_value(data: object) -> bool:
+    return hasattr(data, "__array__") or hasattr(data, "__dlpack__") or isinstance(data, (str, bytes, Mapping))
+
+
 def is_map_style(data: Any) -> bool:
     """What can also be iterated is batches, unless its first target is one label, which no batch's is."""
-    is_array = hasattr(data, "__array__") or hasattr(data, "__dlpack__")
-    if (
-        is_array
-        or isinstance(data, (str, bytes, Mapping))
-        or not (isinstance(data, Sized) and hasattr(data, "__getitem__"))
-    ):
+    if _is_one_value(data) or not (isinstance(data, Sized) and hasattr(data, "__getitem__")):
         return False
     if not isinstance(data, Iterable):
         return True
@@ -325,8 +326,7 @@ def batches(x: Any, y: Any, batching: Batching, what: str) -> Batches:
         return _Arrays(x, y, batching, what)
     if is_map_style(x):
         return _Samples(x, batching, what)
-    is_array = hasattr(x, "__array__") or hasattr(x, "__dlpack__")
-    if is_array or isinstance(x, (str, Mapping)) or not isinstance(x, Iterable):
+    if _is_one_value(x) or not isinstance(x, Iterable):
         raise ShapeError(f"There are no targets for {what}, a {type(x).__name__}. {_FORMS}")
     if batching.drop_last:
         raise ModelError(f"`drop_last` cannot apply to {what}, which comes in batches. Pass it to the DataLoader.")

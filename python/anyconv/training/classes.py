@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..data.folder import ImageFolder
 from ..data.masks import values_named
 from ..data.segmentation import SegmentationFolder
-from ..errors import ShapeError, some
+from ..errors import ModelError, ShapeError, some
 from ..graph import FLOAT, Spec
 from ..runner import Runner
 from .provenance import recorded_classes
@@ -20,6 +21,9 @@ class ClassMatcher(NamedTuple):
 
     def training(self, data: Any) -> Any:
         """Some of the model's classes keep their labels. A folder with any other is a new task, in its own order."""
+        if isinstance(data, SegmentationFolder):
+            with suppress(ModelError):
+                return self.evaluation(data)
         if not isinstance(data, ImageFolder) or data._has_given_classes:
             return data
         names = self._known_classes(data)

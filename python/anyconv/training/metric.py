@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ModelError
+from ..errors import ModelError, ShapeError
 from ..graph import Array
 from ..graph.arrays import numbers
 from .data_parallel.ranks import Ranks
@@ -73,6 +73,12 @@ class Measurement:
                 self._sums[name] += np.asarray(metric.sums(output, _packed(targets)), float)
         if len(self._sums) < len(self.metrics):
             self._batches.append([output, *map(np.array, targets)])  # a stream may reuse its buffer
+            first, own = ([array.shape[1:] for array in self._batches[index]] for index in (0, -1))
+            if own != first:
+                raise ShapeError(
+                    f"A metric that is a function gets all the data at once, but samples have the shapes {first} and "
+                    f"{own}. Make it an ac.metrics.Metric, which takes a batch at a time."
+                )
 
     def values(self, ranks: Ranks) -> dict[str, float]:
         sums, arrays = self._sums, [np.concatenate(each) for each in zip(*self._batches, strict=True)]

@@ -14,7 +14,7 @@ import numpy as np
 from ..compiler import Computation
 from ..data.dataset import Normalization
 from ..errors import ModelError, ShapeError
-from ..graph import FLOAT, Array, Edge, Space, Spec, Tape, as_edge, assign, snapshot
+from ..graph import FLOAT, HOST, Array, Edge, Space, Spec, Tape, as_edge, assign, snapshot
 from ..graph.arrays import edge_type, numbers
 from ..graph.locking import exclusive
 from ..graph.storage import Provisional
@@ -236,7 +236,7 @@ class Trainer:
     def _batching(self, batch_size: int, num_workers: int | None, who: str) -> Batching:
         workers = None if num_workers is None else integer(num_workers, "num_workers", 0, who)
         size, threads = integer(batch_size, "batch_size", who=who), self.runner.placement.settings.threads
-        return Batching(size, self.runner.structure.signature, workers, threads)
+        return Batching(size, self.runner.structure.signature, workers, threads, self.runner.space is HOST)
 
     def _score(self, batch: Batch, loss: Loss | None) -> Scored:
         (x, y, shard, normalization), executor = batch, self.runner.executor
