@@ -66,12 +66,11 @@ def _minimize(objective: Callable[[Array], tuple[float, Array]], point: Array) -
 
 
 class _Problem:
-    """Features are centred, and scaled half-way to unit variance: a nearly dead one is mostly noise."""
+    """Features are centred, and all scaled alike. Standardizing each costs a point: a nearly dead one is noise."""
 
     def __init__(self, examples: Examples, classes: int) -> None:
         features, self._labels, self._copies = examples
-        variance = features.var(0)
-        self._mean, self._scale = features.mean(0), 1 / np.sqrt((variance + variance.mean()) / 2 + 1e-12)
+        self._mean, self._scale = features.mean(0), 1 / np.sqrt(features.var(0).mean() + 1e-12)
         self._inputs = np.column_stack([(features - self._mean) * self._scale, np.ones(len(features))]).astype(FLOAT)
         self._solution: Array = np.zeros((self._inputs.shape[1], classes), FLOAT)  # the next one starts from it
 

@@ -34,6 +34,7 @@ _HEAD_SPEEDUP = 10  # the new layers have everything to learn, and the others li
 _LEAST_VECTOR_SIZE = 0.03  # a bias that is about 0 can still learn
 # A step's share of a tensor's size: for each training image, at least and at most. Few images bear only small steps.
 _RATE_PER_IMAGE, _LEAST_RATE, _MOST_RATE = 2e-6, 2e-4, 3e-3
+_LEAST_PENALTY = 30  # on a small set, less buys confidence at the cost of accuracy
 _SMALL_SET, _MOST_PROBED = 2000, 20_000  # images
 _EPOCHS, _MOST_EPOCHS, _DECODER_STEPS, _DECODER_RATE = 6, 40, 300, 1e-2
 
@@ -169,7 +170,7 @@ class Classification(Recipe):
             *(self._examples(each, ALONE, mirrored=self._flips) for each in sets), strict=True
         )
         examples = Examples(np.concatenate(features), np.concatenate(labels), copies[0])
-        probe = probe_with(self._penalty, examples, len(self.classes))
+        probe = probe_with(max(self._penalty, _LEAST_PENALTY), examples, len(self.classes))
         self.model.set_head(probe.weight, probe.bias)
 
 
