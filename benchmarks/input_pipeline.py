@@ -81,16 +81,17 @@ def with_anyconv(case: Case) -> Callable[[], float]:
     return second_epoch
 
 
-def with_torch(case: Case) -> Callable[[], float]:
+def with_torch(case: Case, is_usual: bool = False) -> Callable[[], float]:
     import torch
     import torchvision
     from torchvision.transforms import v2
 
     is_on_gpu = case.precision is not None
-    transform = v2.Compose([v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()])
-    decode = partial(torchvision.io.decode_image, mode="RGB")
+    floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+    transform = v2.Compose([v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip(), *floats * is_usual])
+    decoding = {} if is_usual else {"loader": partial(torchvision.io.decode_image, mode="RGB")}
     loader = torch.utils.data.DataLoader(
-        torchvision.datasets.ImageFolder(case.folder, transform, loader=decode),
+        torchvision.datasets.ImageFolder(case.folder, transform, **decoding),
         case.batch_size,
         shuffle=True,
         num_workers=case.workers,
@@ -108,7 +109,8 @@ def with_torch(case: Case) -> Callable[[], float]:
 
     def epoch() -> None:
         for pixels, labels in loader:
-            x = (pixels.cuda(non_blocking=True).contiguous(memory_format=torch.channels_last) - mean) / std
+            x = pixels.cuda(non_blocking=True).contiguous(memory_format=torch.channels_last)
+            x = x if is_usual else (x - mean) / std
             with torch.autocast("cuda", torch.bfloat16, enabled=case.precision == "bf16"):
                 loss = torch.nn.functional.cross_entropy(model(x), labels.cuda(non_blocking=True))
             optimizer.zero_grad()
@@ -141,19 +143,22 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=processors, help="PyTorch's; anyconv keeps its default")
     parser.add_argument("--precision", choices=("tf32", "bf16"), default="tf32", help="of both, in an epoch")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--usual", action="store_true", help="also PyTorch as usually written: Pillow, and floats")
     add_record_option(parser)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         print(f"{options.images:,} JPEGs of {write_photos(Path(folder), options.images):.0f} kB, in images a second")
         case = Case(folder, options.batch_size, options.workers, options.precision if options.work == "epoch" else None)
         contenders = {"anyconv": partial(with_anyconv, case), "PyTorch": partial(with_torch, case)}
+        contenders |= {"usual PyTorch": partial(with_torch, case, True)} if options.usual else {}
         seconds = results_in_turns(contenders, options.rounds)
     for name, rounds in seconds.items():
-        print(f"{name:<9}" + "".join(f"{options.images / each:>8.0f}" for each in rounds))
-    ours, theirs = (round(options.images / statistics.median(rounds)) for rounds in seconds.values())
-    print(f"Medians: {ours} against {theirs}, {ours / theirs:.2f}x")
+        print(f"{name:<14}" + "".join(f"{options.images / each:>8.0f}" for each in rounds))
+    rates = {name: round(options.images / statistics.median(rounds)) for name, rounds in seconds.items()}
+    ratios = {OVER + name: rates["anyconv"] / rate for name, rate in rates.items() if name != "anyconv"}
+    print(", ".join(f"{ratio:.2f}x {name}" for name, ratio in ratios.items()))
     label = "the loader alone" if case.precision is None else f"an epoch of ResNet-18 in {case.precision}"
-    row = {"anyconv": ours, "PyTorch": theirs, OVER + "PyTorch": ours / theirs}
+    row = {"anyconv": rates["anyconv"], "PyTorch": rates["PyTorch"], **ratios}
     _recorder(options, processors).add(f"{label}, {processors} CPUs", {**row})
 
 

@@ -82,8 +82,8 @@ def results_in_turns(contenders: Mapping[Name, Callable[[], Work]], rounds: int)
     """For work that times itself: what it returns in each round, after a first call that does not count."""
     with ExitStack() as stack:
         processes = {name: stack.enter_context(new_process()) for name in contenders}
-        for name, process in processes.items():
-            process.submit(_prepare, contenders[name]).result()
+        for ready in [process.submit(_prepare, contenders[name]) for name, process in processes.items()]:
+            ready.result()
         return _in_turns(processes, _call, rounds)
 
 

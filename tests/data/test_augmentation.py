@@ -8,7 +8,7 @@ from skimage import data
 
 import anyconv as ac
 from anyconv.data import augmentation, images
-from anyconv.data.augmentation import Draw, RandomResizedCrop
+from anyconv.data.augmentation import Box, Draw, RandomResizedCrop
 from anyconv.data.dataset import InMemory
 
 CAT = data.chelsea()
@@ -69,7 +69,24 @@ def test_a_jpeg_has_pillows_pixels_and_a_cut_one_is_an_error(tmp_path):
     np.testing.assert_array_equal(images.read(path), Image.open(path))
     path.write_bytes(path.read_bytes()[:9000])
     with pytest.raises(ac.ModelError, match=r"cat\.jpg.*truncated"):
-        images.read(path)
+        images.read(path, window=lambda *_: Box(0, 0, 9, 9))
+
+
+@pytest.mark.parametrize("side", [None, 60])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}, {"comment": b"\xff\xc0\xff\xd9"}],
+    ids=str,
+)
+def test_a_window_of_a_jpeg_has_the_pixels_of_the_whole(tmp_path, capfd, options, side):
+    Image.fromarray(CAT).save(path := tmp_path / "cat.jpg", **options)
+    with Image.open(path) as image:
+        image.draft(None, side and (2 * side, 2 * side))
+        whole = np.asarray(image)
+    for bottom in (1, 16, 47, 48, len(whole) - 17, len(whole)):
+        found = images.read(path, side=side, window=lambda *_, rows=bottom: Box(0, 5, rows, 90))
+        np.testing.assert_array_equal(found, whole[:bottom, 5:95])
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize(

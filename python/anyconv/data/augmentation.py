@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
@@ -46,6 +47,9 @@ class Box(NamedTuple):
         bottom, right = max(1, round((self.top + self.height) * down)), max(1, round((self.left + self.width) * across))
         top, left = min(round(self.top * down), bottom - 1), min(round(self.left * across), right - 1)
         return Box(top, left, bottom - top, right - left)
+
+
+Window = Callable[[int, int], Box]  # from an image's height and width
 
 
 def _interval(value: object, name: str, most: float, who: str) -> tuple[float, float]:

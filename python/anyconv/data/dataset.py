@@ -19,7 +19,7 @@ from ..system.portability import usable_cores
 from ..system.thread_pool import background
 from ..system.worker_process import is_worker
 from . import images, masks
-from .augmentation import Box, ColorJitter, Draw, RandomResizedCrop, mirrored, resampled
+from .augmentation import Box, ColorJitter, Draw, RandomResizedCrop, Window, mirrored, resampled
 from .loader import Pair
 from .transforms import Transform
 
@@ -33,6 +33,9 @@ class Sample(NamedTuple):
     def changed(self, image: Callable[[Array], Array], mask: Callable[[Array], Array] | None = None) -> Sample:
         """By default, the mask changes as the image does."""
         return Sample(image(self.image), None if self.mask is None else (mask or image)(self.mask))
+
+    def within(self, window: Window) -> Sample:
+        return self.changed(window(*self.image.shape[:2]).cut)
 
 
 class Normalization(NamedTuple):
@@ -119,6 +122,9 @@ class Dataset(ABC):
     @abstractmethod
     def _read(self, index: int, side: int | None) -> Sample:
         """It may come at a smaller scale, of at least twice `side`."""
+
+    def _read_part(self, index: int, side: int, window: Window) -> Sample:
+        return self._read(index, side).within(window)
 
     @abstractmethod
     def _targets(self, indices: Sequence[int], samples: Sequence[Sample]) -> Array: ...
@@ -211,18 +217,19 @@ class Dataset(ABC):
     def _randomly_cropped(
         self, index: int, resize: tuple[int, ...], crop: tuple[int, ...], draw: Draw, random: Random | None
     ) -> Sample:
-        """Resizes only the part of the image that the crop keeps."""
+        """Reads and resizes only the part of the image that the crop keeps."""
         side = max(resize)
         if self._random_crop is not None:  # the smallest box still has a pixel for each of the result's
             side = max(side, math.ceil(max(crop) / math.sqrt(self._random_crop.scale[0]) / 2))
-        sample = self._read(index, side) if self._kept is None else self._resized(index)
-        height, width = sample.image.shape[:2]
-        if self._random_crop is not None and random is not None:
-            box = self._random_crop.box(height, width, draw, random)
-        else:
-            size = images.resized_shape(sample.image.shape, resize)
-            box = self._window(index, size, crop, draw).scaled(height / size[0], width / size[1])
-        return sample.changed(lambda image: resampled(box.cut(image), crop), lambda m: masks.resized(box.cut(m), crop))
+
+        def window(height: int, width: int) -> Box:
+            if self._random_crop is not None and random is not None:
+                return self._random_crop.box(height, width, draw, random)
+            size = images.resized_shape((height, width), resize)
+            return self._window(index, size, crop, draw).scaled(height / size[0], width / size[1])
+
+        part = self._read_part(index, side, window) if self._kept is None else self._resized(index).within(window)
+        return part.changed(lambda image: resampled(image, crop), lambda mask: masks.resized(mask, crop))
 
 
 def _bordered(inner: Array, pad: int, fill: int) -> Array:

@@ -14,6 +14,7 @@ from ..errors import ModelError, some, warn
 from ..graph import Array
 from ..system.files import PathLike, entries
 from . import images
+from .augmentation import Window
 from .dataset import Labelled, Sample
 from .formats import SUFFIXES, is_image
 
@@ -82,6 +83,9 @@ class ImageFiles(Labelled):
 
     def _read(self, index: int, side: int | None) -> Sample:
         return Sample(images.read(self._paths[index], self._colours, side))
+
+    def _read_part(self, index: int, side: int, window: Window) -> Sample:
+        return Sample(images.read(self._paths[index], self._colours, side, window))
 
     def _name(self, index: int) -> str:
         return f'"{self._paths[index]}"'

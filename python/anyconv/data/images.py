@@ -1,4 +1,4 @@
-"""Decoding and resizing images, through Pillow and OpenCV.
+"""Decoding and resizing images, mostly through Pillow.
 
 Pixels are (height, width, channels), from 0 to 255: uint8, or float32 where a file has more than 8 bits.
 """
@@ -15,10 +15,11 @@ import numpy as np
 from ..errors import ModelError, ShapeError, UnsupportedError
 from ..graph import FLOAT, Array
 from ..system.forking import ProcessLock
-from . import icc
+from . import icc, jpeg
+from .augmentation import Window
 from .bit_depth import Samples, deep_samples, is_deep
 from .cicp import colour_profile
-from .formats import MOST_PIXELS, open_image, opencv, pillow
+from .formats import MOST_PIXELS, open_image, pillow
 
 COLOURS = ("rgb", "bgr", "grey")
 
@@ -35,30 +36,37 @@ def opened(path: Path, what: str = "image") -> Iterator[tuple[Any, BinaryIO]]:
     try:
         with path.open("rb") as file, open_image(file, path.suffix) as image:
             yield image, file
-    except UnsupportedError:
+    except (ShapeError, UnsupportedError):
         raise
     except Exception as error:  # Pillow's decoders raise types that share no narrower base
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise ModelError(f'Cannot read the {what} "{path}": {reason.rstrip(".")}.') from None
 
 
-def read(path: Path, colours: str = "rgb", side: int | None = None) -> Array:
+def read(path: Path, colours: str = "rgb", side: int | None = None, window: Window | None = None) -> Array:
     """The image as a viewer shows it: upright, in sRGB, with white behind what is transparent.
 
     If it is to be resized to `side`, a JPEG or a very large image may come at a smaller scale, of at least twice that.
+    With a `window`, only that part of it comes.
     """
     with opened(path) as (image, file):
         if side is not None and image.format == "JPEG":
             image.draft(None, (2 * side, 2 * side))
         profile, is_grey = colour_profile(image, file), colours == "grey"
-        with _DECODING_LARGE.here() if _is_large(image) else nullcontext():
-            if not is_grey and (plain := _plain_jpeg(image, file, profile)) is not None:
-                pixels = plain
-            elif is_deep(image):
-                samples = deep_samples(image, lambda: open_image(file, path.suffix), upright)
-                pixels = _floats(samples, profile, is_grey)
-            else:
-                pixels = _bytes(_reduced(upright(image), side), profile, is_grey)
+        pixels = box = None
+        if not is_grey and _is_plain_jpeg(image, profile):
+            box, (reduction, *_) = window and window(image.height, image.width), image.decoderconfig or (1,)
+            file.seek(0)
+            pixels = jpeg.decode(file.read(), reduction, box.top + box.height if box else image.height)
+        if pixels is None:  # Pillow also says what is wrong with a damaged JPEG
+            with _DECODING_LARGE.here() if _is_large(image) else nullcontext():
+                if is_deep(image):
+                    samples = deep_samples(image, lambda: open_image(file, path.suffix), upright)
+                    pixels = _floats(samples, profile, is_grey)
+                else:
+                    pixels = _bytes(_reduced(upright(image), side), profile, is_grey)
+    if window is not None:
+        pixels = (box or window(*pixels.shape[:2])).cut(pixels)
     return pixels[..., ::-1] if colours == "bgr" else pixels
 
 
@@ -77,22 +85,10 @@ def _orientation(image: Any) -> object:
         return 1
 
 
-def _plain_jpeg(image: Any, file: BinaryIO, profile: bytes | None) -> Array | None:
-    """The usual photo, which needs no turning and no colour conversion. Pillow says what is wrong with one that fails.
-
-    OpenCV has the same libjpeg-turbo. But it writes straight into an array, where Pillow pads each pixel to four bytes
-    and copies them twice.
-    """
-    if (image.format, image.mode) != ("JPEG", "RGB") or _is_large(image) or _orientation(image) != 1:
-        return None
-    if not icc.is_srgb(profile):
-        return None
-    cv2, (scale, *_) = opencv(), image.decoderconfig or (1,)  # that `draft` chose
-    reduction = getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}") if scale > 1 else 0
-    file.seek(0)
-    flags = reduction | cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-    pixels: Array | None = cv2.imdecode(np.frombuffer(file.read(), np.uint8), flags)
-    return pixels
+def _is_plain_jpeg(image: Any, profile: bytes | None) -> bool:
+    """The usual photo, which needs no turning and no colour conversion."""
+    is_colour_jpeg = (image.format, image.mode) == ("JPEG", "RGB")
+    return is_colour_jpeg and not _is_large(image) and _orientation(image) == 1 and icc.is_srgb(profile)
 
 
 def _is_large(image: Any) -> bool:

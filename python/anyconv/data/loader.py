@@ -28,6 +28,7 @@ Pair = tuple[tuple[Array, ...], tuple[Array, ...]]  # inputs and targets, with t
 Load = Callable[[Sequence[Any]], Pair]  # from a key for each sample
 
 _CHUNK = 16  # samples: enough to pay for a round trip, and few enough that all workers share the first batch
+_LARGEST_KEPT_BYTES = 31 << 20
 _BATCHES_AHEAD, _CHUNKS_AHEAD = 3, 4  # at least; the latter for each worker
 
 
@@ -45,8 +46,10 @@ def seed_worker(seed: int) -> None:
             torch.default_generator.manual_seed(seed)
 
 
-def _use_one_thread() -> None:
-    """A child lacks the threads of its parent's pools, and the other workers have the other cores."""
+def _start_worker() -> None:
+    # Once glibc has freed a block this large, it keeps smaller ones. Else page faults would be a tenth of the time.
+    np.empty(_LARGEST_KEPT_BYTES, np.uint8)
+    # A child lacks the threads of its parent's pools, and the other workers have the other cores.
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     if cv2 := sys.modules.get("cv2"):
@@ -97,7 +100,7 @@ class Loader:
             yield from map(self._load, keys)
             return
         while are_processes and len(self._processes) < count:
-            self._processes.append(WorkerProcess(self._load, _use_one_thread))
+            self._processes.append(WorkerProcess(self._load, _start_worker))
             self._idle.put(self._processes[-1])
         chunk = batch_size if count == 1 else min(batch_size, _CHUNK if are_processes else 1)
         started = (self._start(each, chunk) for each in keys)
