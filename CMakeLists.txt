@@ -122,15 +122,13 @@ function(add_gemm_microkernel name base type)
   set_property(GLOBAL APPEND_STRING PROPERTY anyconv_${type}_gemms "ENTRY(${name})")
 endfunction()
 
-set(image_kernels csrc/microkernels/depthwise.cpp csrc/microkernels/normalization.cpp csrc/microkernels/pool.cpp
-  csrc/microkernels/resample.cpp)
+set(image_kernels csrc/microkernels/compounds.cpp csrc/microkernels/depthwise.cpp csrc/microkernels/elementwise.cpp
+  csrc/microkernels/normalization.cpp csrc/microkernels/pool.cpp csrc/microkernels/resample.cpp)
 
 # Compiles all micro-kernels for a VECTOR type, with its FEATURES and OPTIONS.
 function(add_instruction_set name)
   compile_microkernels(${name} ${ARGN} SOURCES
     ${image_kernels}
-    csrc/microkernels/compounds.cpp
-    csrc/microkernels/elementwise.cpp
     csrc/microkernels/fft.cpp
     csrc/microkernels/gemv.cpp
     csrc/microkernels/magnitudes.cpp
@@ -192,7 +190,8 @@ add_instruction_set(generic VECTOR GENERIC)
 add_int8_extension(generic generic)
 if(ANYCONV_FOR_X86_64 AND NOT ANYCONV_ONLY_GENERIC)
   add_instruction_set(avx2 VECTOR AVX2 FEATURES avx avx2 fma OPTIONS -mavx2 -mfma -mtune=haswell)
-  add_instruction_set(avx512 VECTOR AVX512 FEATURES avx avx2 fma avx512f OPTIONS -mavx512f -mfma -mtune=skylake-avx512)
+  add_instruction_set(avx512 VECTOR AVX512 FEATURES avx avx2 fma avx512f
+    OPTIONS -mavx512f -mfma -mprfchw -mtune=skylake-avx512)
   add_int8_extension(avx2 avx2)
   spell_options(vnni_option -mavxvnni)
   check_cxx_compiler_flag(${vnni_option} ANYCONV_COMPILES_AVX_VNNI) # GCC 11, Clang 12

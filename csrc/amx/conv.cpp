@@ -1,6 +1,16 @@
 #include "amx/conv.h"
 
 namespace anyconv::amx {
+namespace {
+
+// What a prologue writes. Long rows of bf16 are spread over the cache's sets, since tiles are loaded from them.
+Image prepared_image(const Image& x, Bf16Form form) {
+  if (form.is_split) return x.dense_float32();
+  return x.copied(StorageType::bfloat16,
+                  x.channels % (4 * bf16_tile::depth) ? x.channels : x.channels + bf16_tile::depth);
+}
+
+}  // namespace
 
 // A "set" is what has weights of its own: a group, or a sample.
 template <class T>
@@ -15,7 +25,8 @@ Bf16Conv<T>::Bf16Conv(const Target& target, const ConvDescriptor& conv, const st
       x_(conv.x, conv.x.type),
       staging_(target, conv, form, task_scratch),
       per_sample_(per_sample),
-      reads_in_place_(conv.is_pointwise() && !prologue && x_.type == StorageType::bfloat16 && x_.evenly_spaced() &&
+      input_(prologue ? prepared_image(x_, form) : x_),
+      reads_in_place_(conv.is_pointwise() && input_.type == StorageType::bfloat16 && input_.evenly_spaced() &&
                       panels_.channels % bf16_tile::depth == 0) {
   require(packed.has_value() == (conv.window.taps() > 0), "a convolution has weights exactly if it has taps");
   require(!(prologue || per_sample) || (conv.is_pointwise() && conv.groups == 1), "this needs a plain 1x1 convolution");
@@ -28,7 +39,7 @@ Bf16Conv<T>::Bf16Conv(const Target& target, const ConvDescriptor& conv, const st
   if (prologue) {
     const auto& [program, operands] = *prologue;
     declare_program(program, operands, conv.x, *this);
-    prologue_.emplace(target, program, conv.x, operands, *this);
+    prologue_.emplace(target, program, conv.x, target.residence(conv.x), operands, *this);
   }
   plan_tasks(target);
 
@@ -42,7 +53,7 @@ Bf16Conv<T>::Bf16Conv(const Target& target, const ConvDescriptor& conv, const st
   }
   for (Index panel = 0; panel < panels_together_; ++panel) panel_offsets_.push_back(panels_.offset(0, panel));
   staged_ = task_scratch.reserve<Bf16>(form.parts() * part_size_);
-  prepared_ = task_scratch.reserve<float>(prologue_ ? band_size_ * x_.channels : 0);
+  prepared_ = task_scratch.reserve<char>(prologue_ ? band_size_ * input_.pixel_stride * size_of(input_.type) : 0);
   outputs_ = task_scratch.reserve<T*>(band_size_);
   addends_ = task_scratch.reserve<const T*>(band_size_);
 }
@@ -51,9 +62,10 @@ Bf16Conv<T>::Bf16Conv(const Target& target, const ConvDescriptor& conv, const st
 // weights that each thread fetches, but all of them then stage the input, much of it from another core's cache.
 template <class T>
 void Bf16Conv<T>::plan_tasks(const Target& target) {
-  constexpr Index together_bytes = 128 << 10, short_band = 256;
-  constexpr double post_op_cycles = 200, bytes_per_cycle = 5;
-  const Index blocks = divide_up(positions_of(0).size(), block), count = panels_.count();
+  constexpr Index together_bytes = 128 << 10, short_band = 512;
+  constexpr double post_op_cycles = 300, bytes_per_cycle = 5;
+  const Index tiles = divide_up(positions_of(0).size(), bf16_tile::rows), blocks = divide_up(tiles, 2),
+              count = panels_.count();
   const Index panel_bytes = std::max<Index>(panels_.panel_size() * sizeof(Bf16), 1);
   const Index position_bytes =
       std::max<Index>(staging_.planes() * panels_.chunks(), 1) * panels_.form.parts() * cache_line;
@@ -63,7 +75,7 @@ void Bf16Conv<T>::plan_tasks(const Target& target) {
   const Index threads = divide_up(std::min<Index>(tasks, target.threads), panels_.groups);
 
   const auto cycles = [&](Index slices) {
-    const double own_blocks = divide_up(blocks, threads / slices), own_panels = divide_up(count, slices);
+    const double own_blocks = divide_up(tiles, threads / slices) / 2.0, own_panels = divide_up(count, slices);
     const double moved = slices > 1 ? position_bytes + own_panels * bf16_tile::width * sizeof(T) : 0;
     return std::max(own_blocks * block_cycles, panel_bytes / bytes_per_cycle) * own_panels +
            own_blocks * block * moved / bytes_per_cycle;
@@ -77,8 +89,10 @@ void Bf16Conv<T>::plan_tasks(const Target& target) {
   const Index fitting = target.cache_bytes / (are_cached ? 4 : 2) / position_bytes;
   const Index longest = are_cached ? std::min(fitting, std::max(short_band, 4 * staging_.halo())) : fitting;
   bands_ =
-      std::min(blocks, round_up(divide_up(blocks, divide_up(std::max<Index>(longest, 1), block)), threads / slices_));
-  band_size_ = divide_up(blocks, bands_) * block;
+      std::min(tiles, round_up(divide_up(blocks, divide_up(std::max<Index>(longest, 1), block)), threads / slices_));
+  unit_ = divide_up(tiles, bands_) % 2 && (bands_ == threads / slices_ || bands_ > blocks) ? bf16_tile::rows : block;
+  band_size_ = divide_up(divide_up(positions_of(0).size(), unit_), bands_) * unit_;
+  tasks_per_thread_ = divide_up(panels_.groups * slices_ * bands_, target.threads);
   panels_together_ = std::clamp<Index>(together_bytes / panel_bytes, 1, count);
   longest_prefetch_ = target.cache_bytes / 4 / Index{sizeof(Bf16)};
 }
@@ -92,13 +106,24 @@ Range Bf16Conv<T>::positions_of(Index set) const {
 
 template <class T>
 void Bf16Conv<T>::run(const Context& context) const {
-  context.team.for_each(panels_.groups * slices_ * bands_, [&](Index task, char* scratch) {
+  context.team.for_each(tasks(), [&](Index task, char* scratch) {
     const Index set = task / bands_ / slices_;
-    const Range all = positions_of(set), blocks = Range{0, divide_up(all.size(), block)}.part(task % bands_, bands_);
-    const Range positions{all.begin + blocks.begin * block, std::min(all.end, all.begin + blocks.end * block)};
-    const Range panels = Range{0, panels_.count()}.part(task / bands_ % slices_, slices_);
-    compute(context, Bf16GemmScope(gemm_), set, positions, panels, scratch);
+    const Range all = positions_of(set), units = Range{0, divide_up(all.size(), unit_)}.part(task % bands_, bands_);
+    const Range positions{all.begin + units.begin * unit_, std::min(all.end, all.begin + units.end * unit_)};
+    const bool is_last = (task + 1) % tasks_per_thread_ == 0 && context.next;
+    const double place = (task + 1 - 0.5 * tasks_per_thread_) / tasks();
+    const Bytes afterwards = is_last ? context.next->opening(context, place) : Bytes{};
+    compute(context, Bf16GemmScope(gemm_), set, positions, panels_of(task), afterwards, scratch);
   });
+}
+
+template <class T>
+Bytes Bf16Conv<T>::opening(const Context& context, double place) const {
+  const Index task = static_cast<Index>(place * tasks());
+  const Range first = panels_of(task).block(0, panels_together_);
+  const Index size = std::min(first.size() * panels_.panel_size(), longest_prefetch_);
+  return {context.data<Bf16>(*weights_) + panels_.offset(task / bands_ / slices_, first.begin),
+          size * Index{sizeof(Bf16)}};
 }
 
 template <class T>
@@ -108,7 +133,7 @@ void Bf16Conv<T>::compute_rows(const Context& context, Range rows, char* scratch
   const Bf16GemmScope gemm(gemm_);
   for (Index group = 0; group < panels_.groups; ++group) {
     for (Index band = 0; band < divide_up(positions.size(), band_size_); ++band)
-      compute(context, gemm, group, positions.block(band, band_size_), {0, panels_.count()}, scratch);
+      compute(context, gemm, group, positions.block(band, band_size_), {0, panels_.count()}, {}, scratch);
   }
 }
 
@@ -116,17 +141,16 @@ void Bf16Conv<T>::compute_rows(const Context& context, Range rows, char* scratch
 template <class T>
 Source Bf16Conv<T>::read_input(const Context& context, Range pixels, char* scratch) const {
   if (!prologue_) return {x_, context.data<char>(x_.address)};
-  const Image dense = x_.dense_float32();
-  const Index origin = pixels.begin * x_.channels;
-  prologue_->run(context, pixels, {0, x_.channels}, dense, prepared_.in(scratch), origin, scratch);
-  return {dense, reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(prepared_.in(scratch)) -
-                                               origin * sizeof(float))};
+  const Index origin = pixels.begin * input_.pixel_stride;
+  prologue_->run(context, pixels, {0, x_.channels}, input_, prepared_.in(scratch), origin, scratch);
+  return {input_, reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(prepared_.in(scratch)) -
+                                                origin * size_of(input_.type))};
 }
 
 // One block of rows reads each weight once, so its prefetches need only run a little ahead.
 template <class T>
 Bytes Bf16Conv<T>::upcoming_weights(const Bf16* weights, Range own, Range next, Index rows) const {
-  constexpr Index lead = 4096;
+  constexpr Index lead = 16384;
   const Index size = own.size() * panels_.panel_size(),
               next_size = std::max<Index>(next.size(), 0) * panels_.panel_size();
   const Range ahead = rows <= block && !panels_.form.is_split
@@ -137,7 +161,7 @@ Bytes Bf16Conv<T>::upcoming_weights(const Bf16* weights, Range own, Range next, 
 
 template <class T>
 void Bf16Conv<T>::compute(const Context& context, const Bf16GemmScope& gemm, Index set, Range positions, Range panels,
-                          char* scratch) const {
+                          Bytes afterwards, char* scratch) const {
   const Range pixels = staging_.pixels_of(positions);
   if (pixels.size() == 0) return;
   const Index group = per_sample_ ? 0 : set;
@@ -146,10 +170,10 @@ void Bf16Conv<T>::compute(const Context& context, const Bf16GemmScope& gemm, Ind
 
   Bf16GemmArgs<T> args{};
   bool is_finite = true;
-  const Index readable = x_.address.in_band() ? positions.end : x_.pixels();
+  const Index readable = prologue_ ? positions.begin + band_size_ : x_.address.in_band() ? positions.end : x_.pixels();
   if (reads_in_place_ && positions.begin + round_up(positions.size(), bf16_tile::rows) <= readable) {
     args.a = x.at<Bf16>(x_.pixel(pixels.begin), channels.begin);
-    args.a_stride = x_.pixel_stride;
+    args.a_stride = input_.pixel_stride;
     args.step_offsets = in_place_offsets_.data();
   } else {
     const Stage stage{staged_.in(scratch), chunk_stride_, panels_.form.is_split ? part_size_ : 0};
@@ -167,6 +191,7 @@ void Bf16Conv<T>::compute(const Context& context, const Bf16GemmScope& gemm, Ind
     output_.locate(context, first, count, outputs + place, addends + place);
   });
   args.out = outputs;
+  args.outputs = output_.residence;
   args.post_ops = output_.post_ops(context, addends);
   args.rows = positions.size();
   args.steps = panels_.steps();
@@ -180,11 +205,19 @@ void Bf16Conv<T>::compute(const Context& context, const Bf16GemmScope& gemm, Ind
     args.b = weights + panels_.offset(0, own.begin);
     args.column = group * panels_.filters + filters.begin;
     args.columns = filters.size();
-    args.upcoming = upcoming_weights(args.b, own, next, args.rows);
-    if (args.upcoming.size == 0) {
+    args.upcoming[0] = upcoming_weights(args.b, own, next, args.rows);
+    if (own.end == panels.end) {
       const Range following{positions.end, positions.end + positions.size()};
-      args.upcoming = staging_.footprint({x_, context.data<char>(x_.address)}, following, channels.size());
+      args.upcoming[1] = afterwards.size
+                             ? afterwards
+                             : staging_.footprint({x_, context.data<char>(x_.address)}, following, channels.size());
     }
+    const auto stride_if_filled = [&](const Image& image) {
+      const bool is_filled = image.evenly_spaced() && 2 * filters.size() > image.pixel_stride;
+      return is_filled && output_.residence >= Residence::shared_cache ? image.pixel_stride : 0;
+    };
+    args.out_stride = stride_if_filled(output_.image);
+    args.addend_stride = output_.residual() ? stride_if_filled(*output_.residual()) : 0;
     gemm.run(args);
     output_.interpret(context, pixels, {args.column, args.column + args.columns}, scratch);
   }

@@ -35,6 +35,8 @@ class Bf16Conv : public RowStep {
 
   void run(const Context& context) const final;
   void compute_rows(const Context& context, Range rows, char* scratch) const final;
+  Bytes opening(const Context& context, double place) const final;
+  bool has_opening() const final { return weights_.has_value(); }
 
  protected:
   // Called on each finished piece of the output. `is_finite` says whether all its split inputs were.
@@ -46,24 +48,30 @@ class Bf16Conv : public RowStep {
   std::optional<Address> weights_;
 
  private:
-  static constexpr Index block = 2 * bf16_tile::rows;  // bands are cut at whole blocks of positions
+  static constexpr Index block = 2 * bf16_tile::rows;
 
   void plan_tasks(const Target& target);
+  Index tasks() const { return panels_.groups * slices_ * bands_; }
   Range positions_of(Index set) const;
+  Range panels_of(Index task) const { return Range{0, panels_.count()}.part(task / bands_ % slices_, slices_); }
   Source read_input(const Context& context, Range pixels, char* scratch) const;
   Bytes upcoming_weights(const Bf16* weights, Range own, Range next, Index rows) const;
   void compute(const Context& context, const Bf16GemmScope& gemm, Index set, Range positions, Range panels,
-               char* scratch) const;
+               Bytes afterwards, char* scratch) const;
 
   const Bf16Gemm& gemm_;
   Image x_;
   Staging staging_;
   std::optional<avx::PixelProgram> prologue_;
-  bool per_sample_, reads_in_place_;
-  Index slices_ = 1, bands_, band_size_, panels_together_, longest_prefetch_, chunk_stride_, part_size_;
+  bool per_sample_;
+  Image input_;  // of the GEMM: x, or what the prologue makes of it
+  bool reads_in_place_;
+  Index unit_;  // bands are cut at multiples of this many positions
+  Index tasks_per_thread_, slices_ = 1, bands_, band_size_, panels_together_, longest_prefetch_, chunk_stride_,
+                           part_size_;
   std::vector<Index> staged_offsets_, in_place_offsets_, panel_offsets_;
   Region<Bf16> staged_;
-  Region<float> prepared_;
+  Region<char> prepared_;
   Region<T*> outputs_;
   Region<const T*> addends_;
 };

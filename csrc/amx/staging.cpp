@@ -65,7 +65,9 @@ Staging::Staging(const Target& target, const ConvDescriptor& conv, Bf16Form form
     }
   }
   const Index line = window_.columns.span(std::min(longest_line, y_.width)) * (x.channels / conv.groups);
-  line_ = scratch.reserve<float>(is_joined_ ? line : 0);
+  line_size_ = is_joined_ ? round_up(line, bf16_tile::depth) : 0;
+  line_ = scratch.reserve<float>(line_size_);
+  rounded_line_ = scratch.reserve<Bf16>(form.parts() * line_size_);
 }
 
 // The first output pixel at or after a position.
@@ -136,8 +138,15 @@ bool Staging::stage_joined_row(const Source& x, const Pixel& first, Index count,
                   inside.size(), size);
     }
   }
-  return copy_rows({x.image.dense_float32(), reinterpret_cast<const char*>(line)}, {}, window_.columns.stride * size,
-                   count, {0, joined_pixels_ * size}, to);
+  // The windows overlap, so the line is rounded before they are copied out of it.
+  const Stage rounded{rounded_line_.in(scratch), bf16_tile::depth, to.low ? line_size_ : 0};
+  const bool is_finite =
+      copy_rows({x.image.dense_float32(), reinterpret_cast<const char*>(line)}, {}, 0, 1, {0, span * size}, rounded);
+  for (Index part = 0; part < (to.low ? 2 : 1); ++part) {
+    kernels_.stage_bf16(rounded.data + part * rounded.low, window_.columns.stride * size,
+                        {count, joined_pixels_ * size, to.data + part * to.low, to.chunk_stride});
+  }
+  return is_finite;
 }
 
 bool Staging::copy_rows(const Source& from, const Pixel& first, Index step, Index count, Range channels,
@@ -172,6 +181,14 @@ Bytes Staging::footprint(const Source& x, Range positions, Index channels) const
   };
   const Index begin = last_read(y_.pixel(pixels.begin)), end = last_read(y_.pixel(pixels.end - 1)) + image.channels;
   return {x.data + begin * size_of(image.type), std::max<Index>(end - begin, 0) * size_of(image.type)};
+}
+
+Bytes Staging::output_footprint(const Source& y, Range positions, Index channels) const {
+  const Image& image = y.image;
+  const Range pixels = pixels_of(positions);
+  if (pixels.size() <= 0 || !image.evenly_spaced() || 2 * channels <= image.pixel_stride) return {};
+  const Index pixel_bytes = image.pixel_stride * size_of(image.type);
+  return {y.data + pixels.begin * pixel_bytes, pixels.size() * pixel_bytes};
 }
 
 }  // namespace anyconv::amx

@@ -63,6 +63,7 @@ class Staging {
 
   // The memory that staging these positions will read, if most of it is used.
   Bytes footprint(const Source& x, Range positions, Index channels) const;
+  Bytes output_footprint(const Source& y, Range positions, Index channels) const;
 
  private:
   // Position p of a plane holds the input at origin + p * stride. Taps in one phase of the stride share a plane, unless
@@ -94,7 +95,9 @@ class Staging {
   StagedAxis columns_, rows_;
   std::vector<Tap> taps_;
   std::vector<Bf16> zeros_;
+  Index line_size_;
   Region<float> line_;
+  Region<Bf16> rounded_line_;
 };
 
 }  // namespace anyconv::amx

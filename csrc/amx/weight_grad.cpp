@@ -138,7 +138,8 @@ class Bf16WeightGrad final : public avx::BlockedGemm {
     args.steps = half_of(positions.size()) / pairs_per_step;
     args.columns = block.bundles.size() * shape_.bundle_size;
     args.post_ops = {nullptr, accumulates ? sums : nullptr, -unbounded, unbounded};
-    args.upcoming = staging_.footprint(x, next, channels_of(block).size());
+    args.upcoming[0] = staging_.footprint(x, next, channels_of(block).size());
+    args.upcoming[1] = staging_.output_footprint({y_, context.data<char>(y_.address)}, next, block.rows.size());
     Bf16GemmScope(gemm_).run(args);
   }
 

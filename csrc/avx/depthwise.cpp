@@ -23,8 +23,7 @@ class Bands {
     step.reads(conv.x);
     tap_stride_ = round_up(x_.channels, target.kernels.lanes);
     span_ = window_.columns.span(y_.width);
-    const Index outside = !x_.address.in_band() ? conv.x.size() : !y_.address.in_band() ? conv.y.size() : 0;
-    streams_ = outside * Index{sizeof(T)} > 2 * target.threads * target.cache_bytes;
+    inputs_ = target.residence(conv.x), outputs_ = target.residence(conv.y);
     const double cycles =
         static_cast<double>(y_.pixels()) * tap_stride_ * (window_.taps() * group_ + 4) / target.kernels.lanes;
     tasks_ = target.tasks_for(cycles, y_.batch * y_.height);
@@ -47,7 +46,7 @@ class Bands {
         body(Pixel{sample, top + row, 0},
              DepthwiseRow<T>{table + row * window_.rows.stride * span_, window_.rows.dilation * span_,
                              window_.columns.stride, window_.columns.dilation, window_.rows.kernel,
-                             window_.columns.kernel, y_.width, x_.channels, group_, tap_stride_, streams_});
+                             window_.columns.kernel, y_.width, x_.channels, group_, tap_stride_, inputs_, outputs_});
       }
       done += count;
     }
@@ -73,7 +72,7 @@ class Bands {
   Window window_;
   std::vector<T> zeros_;
   Index group_, tap_stride_, span_, tasks_;
-  bool streams_;
+  Residence inputs_, outputs_;
   Region<const T*> table_;
 };
 

@@ -32,7 +32,7 @@ class DirectConv final : public RowStep {
       const auto& [program, operands] = *prologue;
       require(conv.is_pointwise() && groups_ == 1, "only a plain 1x1 convolution has a prologue");
       declare_program(program, operands, conv.x, *this);
-      prologue_.emplace(target, program, conv.x, operands, *this);
+      prologue_.emplace(target, program, conv.x, target.residence(conv.x), operands, *this);
     }
     plan_tasks(target);
     cut_depth(target);

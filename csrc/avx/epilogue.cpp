@@ -2,23 +2,23 @@
 
 namespace anyconv::avx {
 
-PixelProgram::PixelProgram(const Target& target, const Program& program, const View& first,
+PixelProgram::PixelProgram(const Target& target, const Program& program, const View& first, Residence residence,
                            const std::vector<View>& others, Step& step)
     : operands_{Image(first, first.type)} {
   for (const View& operand : others) operands_.emplace_back(operand, operand.type);
   std::vector<BlockLayout> layouts;
   for (const Image& operand : operands_) {
-    layouts.push_back({operand.type, operand.pixel_stride, operand.channel_stride});
+    if (!layouts.empty()) residence = target.residence(others[layouts.size() - 1]);
+    layouts.push_back({operand.type, operand.pixel_stride, operand.channel_stride, residence});
     evenly_spaced_ = evenly_spaced_ && operand.evenly_spaced();
   }
-  interpreter_.emplace(target, program, layouts, operands_[0].pixels(), operands_[0].channels, others,
-                       step.task_scratch);
+  interpreter_.emplace(target, program, layouts, operands_[0].pixels(), operands_[0].channels, step.task_scratch);
 }
 
 void PixelProgram::run(const Context& context, Range pixels, Range channels, const Image& out, void* to, Index origin,
                        char* scratch) const {
   Interpreter::Frame frame(*interpreter_, scratch);
-  const BlockLayout layout{out.type, out.pixel_stride, 1};
+  const BlockLayout layout{out.type, out.pixel_stride, 1, Residence::own_cache};
   for (Index channel = channels.begin; channel < channels.end; channel += interpreter_->block_columns()) {
     const Index columns = std::min(interpreter_->block_columns(), channels.end - channel);
     const Index block_rows = interpreter_->block_rows() * interpreter_->block_columns() / columns;
@@ -44,11 +44,15 @@ void PixelProgram::run(const Context& context, Range pixels, Range channels, con
 
 template <class T>
 Output<T>::Output(const Target& target, const View& view, const Epilogue& epilogue, Step& step)
-    : image(channels_last(view, type_of<T>)), low_(epilogue.low), high_(epilogue.high) {
+    : image(channels_last(view, type_of<T>)),
+      residence(target.residence(view)),
+      low_(epilogue.low),
+      high_(epilogue.high) {
   epilogue.declare(view, step);
   if (epilogue.bias) bias_ = epilogue.bias->address;
   if (epilogue.residual) residual_ = channels_last(*epilogue.residual, type_of<T>);
-  if (epilogue.program) program_.emplace(target, *epilogue.program, view, epilogue.operands, step);
+  if (epilogue.program)
+    program_.emplace(target, *epilogue.program, view, Residence::own_cache, epilogue.operands, step);
 }
 
 template <class T>

@@ -11,8 +11,8 @@ constexpr PostOps<float> no_post_ops{nullptr, nullptr, -unbounded, unbounded};
 // A program with one result, over images of one shape.
 class PixelProgram {
  public:
-  PixelProgram(const Target& target, const Program& program, const View& first, const std::vector<View>& others,
-               Step& step);
+  PixelProgram(const Target& target, const Program& program, const View& first, Residence,
+               const std::vector<View>& others, Step& step);
 
   // Pixels go by their row-major numbers. The result goes to an image like `out`, whose offset `origin` is at `to`.
   void run(const Context& context, Range pixels, Range channels, const Image& out, void* to, Index origin,
@@ -32,6 +32,9 @@ class Output {
   Output(const Target& target, const View& view, const Epilogue& epilogue, Step& step);
 
   const Image image;
+  const Residence residence;
+
+  const std::optional<Image>& residual() const { return residual_; }
 
   // Fills row tables for `count` pixels of one image row. `addends` is left alone if there is no residual.
   void locate(const Context& context, const Pixel& first, Index count, T** pixels, const T** addends) const;

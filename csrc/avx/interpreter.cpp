@@ -10,21 +10,13 @@ void for_each_operand(const Operation& operation, Body body) {
   std::for_each(operation.operands, operation.operands + operation.arity, body);
 }
 
-// bfloat16 is prefetched as it is converted.
-bool is_streamed(const Target& target, const View& view) {
-  Index bytes = sizeof(float);
-  for (std::size_t axis = 0; axis < view.shape.size(); ++axis) bytes *= view.strides[axis] ? view.shape[axis] : 1;
-  return view.type == StorageType::float32 && bytes > target.cache_bytes;
-}
-
 }  // namespace
 
 Interpreter::Interpreter(const Target& target, const Program& program, std::vector<BlockLayout> inputs, Index rows,
-                         Index columns, const std::vector<View>& cold, ScratchLayout& scratch)
-    : kernels_(target.kernels.elementwise),
+                         Index columns, ScratchLayout& scratch)
+    : kernels_(target.has_bf16() ? target.bf16().kernels.elementwise : target.kernels.elementwise),
       bf16_(target.has_bf16() ? &target.bf16().kernels : nullptr),
       lanes_(target.kernels.lanes),
-      prefetches_(std::any_of(cold.begin(), cold.end(), [&](const View& view) { return is_streamed(target, view); })),
       inputs_(std::move(inputs)),
       results_(program.results) {
   std::vector<bool> invariant;
@@ -43,6 +35,14 @@ Interpreter::Interpreter(const Target& target, const Program& program, std::vect
     (operation.instruction.op == Op::input ? stage.loads : stage.code).push_back(operation);
   }
   for (int result : results_) is_placeable_.push_back(!invariant[result] && program.code[result].op != Op::input);
+  stays_dense_.resize(program.code.size());
+  for (std::size_t i = 0; i < results_.size(); ++i) {
+    const int result = results_[i];
+    bool is_read = !is_placeable_[i] || std::count(results_.begin(), results_.end(), result) > 1;
+    for (const Operation& operation : varying_.code)
+      for_each_operand(operation, [&](int value) { is_read = is_read || value == result; });
+    stays_dense_[result] = is_read;
+  }
   const Index registers = assign_registers(invariant);
 
   // Cutting rows makes several strided passes over memory, which costs more than a block that spills from L1.
@@ -56,7 +56,7 @@ Interpreter::Interpreter(const Target& target, const Program& program, std::vect
 
   register_size_ = spread_stride(block_rows_ * block_columns_);
   registers_ = scratch.reserve<float>(registers * register_size_);
-  values_ = scratch.reserve<float*>(program.code.size());
+  values_ = scratch.reserve<BlockRows>(program.code.size());
   sources_ = scratch.reserve<const char*>(inputs_.size());
   invariant_sources_ = scratch.reserve<const char*>(inputs_.size());
 }
@@ -106,18 +106,29 @@ Interpreter::Frame::Frame(const Interpreter& interpreter, char* scratch)
       values_(interpreter.values_.in(scratch)),
       sources_(interpreter.sources_.in(scratch)),
       invariant_sources_(interpreter.invariant_sources_.in(scratch)) {
-  for (std::size_t value = 0; value < interpreter.register_of_.size(); ++value) values_[value] = register_of(value);
+  for (std::size_t value = 0; value < interpreter.register_of_.size(); ++value)
+    values_[value] = {register_of(value), 0, false, Residence::own_cache};
+}
+
+// Lets kernels run on a block where it lies, if they can, and otherwise on the value's register.
+bool Interpreter::Frame::binds(std::size_t value, const char* data, const BlockLayout& layout, Index rows,
+                               Index columns) {
+  const Index lanes = interpreter_.lanes_, gap = rows > 1 ? layout.row_stride - columns : 0;
+  const bool is_bf16 = has_bf16_rows(layout);
+  const bool is_whole =
+      gap == 0 ? (rows * columns & (lanes - 1)) == 0 : (columns & (lanes - 1)) == 0 && columns >= 4 * lanes;
+  const bool suits =
+      interpreter_.stays_dense_[value] ? layout.is_dense(rows, columns) : is_bf16 || layout.is_dense(1, columns);
+  values_[value] = is_whole && suits ? BlockRows{const_cast<char*>(data), gap, is_bf16, layout.residence}
+                                     : BlockRows{register_of(value), 0, false, Residence::own_cache};
+  return is_whole && suits;
 }
 
 void Interpreter::Frame::load(const Instruction& input) {
   const BlockLayout& layout = interpreter_.inputs_[input.a];
   const char* source = sources_[input.a];
-  float*& value = values_[input.result];
-  if (is_whole_vectors(layout, rows_, columns_)) {
-    value = reinterpret_cast<float*>(const_cast<char*>(source));  // no instruction writes an input's value
-    return;
-  }
-  value = register_of(input.result);
+  if (binds(input.result, source, layout, rows_, columns_)) return;
+  float* value = register_of(input.result);
   if (layout.type == StorageType::float32) {
     interpreter_.kernels_.copy_block(reinterpret_cast<const float*>(source), layout.row_stride, layout.column_stride,
                                      value, columns_, rows_, columns_);
@@ -135,17 +146,15 @@ void Interpreter::Frame::load(const Instruction& input) {
 }
 
 void Interpreter::Frame::execute(const Operation& operation) const {
-  const Sweep block{rows_ * columns_, interpreter_.prefetches_};
+  const Sweep block{rows_, columns_};
   if (!operation.compound) return interpreter_.kernels_.execute(operation.instruction, values_, block);
-  const float* operands[Compound::max_operands];
+  BlockRows operands[Compound::max_operands];
   for (int i = 0; i < operation.arity; ++i) operands[i] = values_[operation.operands[i]];
   operation.compound->run(operands, operation.numbers, values_[operation.instruction.result], block);
 }
 
 void Interpreter::Frame::place(std::size_t index, char* data, const BlockLayout& layout, Index rows, Index columns) {
-  if (!interpreter_.is_placeable_[index]) return;
-  const int value = interpreter_.results_[index];
-  values_[value] = is_whole_vectors(layout, rows, columns) ? reinterpret_cast<float*>(data) : register_of(value);
+  if (interpreter_.is_placeable_[index]) binds(interpreter_.results_[index], data, layout, rows, columns);
 }
 
 void Interpreter::Frame::evaluate(Index rows, Index columns) {
@@ -173,9 +182,9 @@ void Interpreter::Frame::evaluate(Index rows, Index columns) {
 
 void Interpreter::Frame::store(std::size_t index, char* data, const BlockLayout& layout) const {
   const float* values = result(index);
+  if (static_cast<const void*>(values) == data) return;
   if (layout.is_dense(rows_, columns_)) {
-    float* to = reinterpret_cast<float*>(data);
-    if (values != to) interpreter_.kernels_.copy_block(values, 0, 1, to, 0, 1, rows_ * columns_);
+    interpreter_.kernels_.copy_block(values, 0, 1, reinterpret_cast<float*>(data), 0, 1, rows_ * columns_);
   } else if (layout.type == StorageType::float32 && layout.column_stride == 1) {
     interpreter_.kernels_.copy_block(values, columns_, 1, reinterpret_cast<float*>(data), layout.row_stride, rows_,
                                      columns_);

@@ -17,12 +17,14 @@ namespace {
 
 constexpr Index terms_per_flush = 32;
 
-BlockLayout block_layout(const View& view) { return {view.type, view.strides.end()[-2], view.strides.back()}; }
+BlockLayout block_layout(const Target& target, const View& view) {
+  return {view.type, view.strides.end()[-2], view.strides.back(), target.residence(view)};
+}
 
-std::vector<BlockLayout> checked_input_layouts(const Map& map, Step& step) {
+std::vector<BlockLayout> checked_input_layouts(const Target& target, const Map& map, Step& step) {
   map.declare(step);
   std::vector<BlockLayout> layouts;
-  for (const View& input : map.inputs) layouts.push_back(block_layout(input));
+  for (const View& input : map.inputs) layouts.push_back(block_layout(target, input));
   return layouts;
 }
 
@@ -35,7 +37,7 @@ class BlockedMap final : public Step {
         columns_(map.shape().back()),
         rows_reduced_(map.reduced.end()[-2]),
         columns_reduced_(map.reduced.back()) {
-    plan_loops(map);
+    plan_loops(target, map);
     streams_ = map.outputs.front().view.size() > target.cached_floats;
     const Index block_size = interpreter_.block_rows() * interpreter_.block_columns();
     const double cycles = interpreter_.cycles_per_element() * static_cast<double>(map.outputs.front().view.size());
@@ -87,13 +89,12 @@ class BlockedMap final : public Step {
   };
 
   static Interpreter prepare(const Target& target, const Map& map, Step& step) {
-    std::vector<BlockLayout> layouts = checked_input_layouts(map, step);
-    return {target,     map.program,      std::move(layouts), map.shape().end()[-2], map.shape().back(),
-            map.inputs, step.task_scratch};
+    std::vector<BlockLayout> layouts = checked_input_layouts(target, map, step);
+    return {target, map.program, std::move(layouts), map.shape().end()[-2], map.shape().back(), step.task_scratch};
   }
 
   // Reduced loops go inside kept ones. Within each kind, rows go inside columns, so that invariant values last.
-  void plan_loops(const Map& map) {
+  void plan_loops(const Target& target, const Map& map) {
     const std::size_t rank = map.shape().size(), row_axis = rank - 2, column_axis = rank - 1;
     std::vector<Index> block(rank, 1);
     block[row_axis] = interpreter_.block_rows();
@@ -113,7 +114,7 @@ class BlockedMap final : public Step {
     const auto operand = [&](const View& view, std::size_t result, Op reduction) {
       std::vector<Index> steps;
       for (std::size_t axis : order) steps.push_back(view.strides[axis] * block[axis] * size_of(view.type));
-      return Operand{view.address, block_layout(view), steps, result, reduction};
+      return Operand{view.address, block_layout(target, view), steps, result, reduction};
     };
     for (const View& input : map.inputs) inputs_.push_back(operand(input, 0, Op::add));
     for (std::size_t i = 0; i < map.outputs.size(); ++i) {
@@ -135,14 +136,17 @@ class BlockedMap final : public Step {
   Extent evaluate(const Context& context, Interpreter::Frame& frame, const Odometer& position) const {
     const Extent extent = extent_at(position);
     for (std::size_t i = 0; i < inputs_.size(); ++i) frame.locate(i, inputs_[i].at(context, position));
+    const auto is_streamed = [&](const Operand& output) {
+      return streams_ && output.layout.is_dense(extent.rows, extent.columns);
+    };
     for (const Operand& output : stored_) {
-      if (!streams_)
+      if (!is_streamed(output))
         frame.place(output.result, output.at(context, position), output.layout, extent.rows, extent.columns);
     }
     frame.evaluate(extent.rows, extent.columns);
     for (const Operand& output : stored_) {
       char* to = output.at(context, position);
-      if (streams_ && output.layout.is_dense(extent.rows, extent.columns)) {
+      if (is_streamed(output)) {
         kernels_.stream(frame.result(output.result), reinterpret_cast<float*>(to), extent.rows * extent.columns);
       } else {
         frame.store(output.result, to, output.layout);

@@ -40,7 +40,8 @@ class ChannelMoments final : public Step {
         groups_(groups),
         means_(checked_vector(means, groups * x_.channels)),
         variances_(checked_vector(variances, groups * x_.channels)),
-        padded_(round_up(x_.channels, target.kernels.lanes)) {
+        padded_(round_up(x_.channels, target.kernels.lanes)),
+        residence_(target.residence(x)) {
     require(x_.evenly_spaced() && (groups == 1 || groups == x_.batch), "moments are of even pixels, or of each sample");
     reads(x);
     writes(means);
@@ -87,8 +88,8 @@ class ChannelMoments final : public Step {
     for (Index done = 0; done < pixels.size();) {
       const Index count = std::min(std::clamp(8 * done, shortest_chunk, longest_chunk), pixels.size() - done);
       std::fill_n(sums, 2 * padded_, 0.0f);
-      kernels_.add_deviations({centres, sums, squares, x_.channels}, x + (pixels.begin + done) * x_.pixel_stride,
-                              x_.pixel_stride, count);
+      kernels_.add_deviations({centres, sums, squares, x_.channels, residence_},
+                              x + (pixels.begin + done) * x_.pixel_stride, x_.pixel_stride, count);
       moments.merge(count, [&, inverse = 1.0 / count](Index i) {
         const double offset = sums[i] * inverse;
         return std::pair{centres[i] + offset, squares[i] - sums[i] * offset};
@@ -103,6 +104,7 @@ class ChannelMoments final : public Step {
   Index groups_;
   Address means_, variances_;
   Index padded_, pixels_, parts_;
+  Residence residence_;
   Region<float> floats_;
   Region<double> totals_;
 };

@@ -13,12 +13,14 @@ struct Pooling {
   bool count_pads;
   Range inner;  // the output columns whose windows have all their columns in the image
   double cycles;
+  Residence residence;  // of x
 
   Pooling(const Target& target, const ConvDescriptor& pool, bool count_pads)
       : x(channels_last(pool.x, type_of<T>)),
         y(channels_last(pool.y, type_of<T>)),
         window(pool.window),
-        count_pads(count_pads) {
+        count_pads(count_pads),
+        residence(target.residence(pool.x)) {
     pool.require_channelwise();
     inner = window.columns.outputs_within(0, y.width, {0, x.width - window.columns.span(1) + 1});
     cycles = y.pixels() * (4 + static_cast<double>(window.taps()) * divide_up(y.channels, target.kernels.lanes));
@@ -52,7 +54,7 @@ struct Pooling {
       for (const Index end = at.column + count; at.column < end;) {
         const bool is_inner = at.column >= inner.begin && at.column < inner.end;
         const Index windows = is_inner ? std::min(end, inner.end) - at.column : 1;
-        body(at, PoolRun<T>{windows, channels, data + y.offset(at), y.pixel_stride, divisor(at)});
+        body(at, PoolRun<T>{windows, channels, data + y.offset(at), y.pixel_stride, divisor(at), residence});
         at.column += windows;
       }
     });

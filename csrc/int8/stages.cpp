@@ -79,13 +79,14 @@ void Stages::prepare(const Target& target, Prepared& prepared, Rows from, Step& 
     const auto& [program, operands] = std::get<Interpret>(prepared.stage);
     require(from.type == StorageType::float32 && program.results.size() == 1, "a program maps float32 to one result");
     program.check(operands.size() + 1);
-    std::vector<avx::BlockLayout> layouts{{from.type, from.stride, 1}};
+    std::vector<avx::BlockLayout> layouts{{from.type, from.stride, 1, Residence::own_cache}};
     for (const View& view : operands) {
       require(can_load(view.type), "a program cannot read this type");
       add_operand(view, prepared, step);
-      layouts.push_back({view.type, prepared.operands.back().pixel_stride, prepared.operands.back().channel_stride});
+      layouts.push_back({view.type, prepared.operands.back().pixel_stride, prepared.operands.back().channel_stride,
+                         target.residence(view)});
     }
-    prepared.interpreter.emplace(target, program, layouts, int8_block::rows, stride_, operands, step.task_scratch);
+    prepared.interpreter.emplace(target, program, layouts, int8_block::rows, stride_, step.task_scratch);
     prepared.result = StorageType::float32;
   }
 }
@@ -141,7 +142,7 @@ void Stages::run(const Prepared& prepared, Rows in, Rows out, const Piece& piece
 
 void Stages::interpret(const Prepared& prepared, Rows in, Rows out, const Piece& piece) const {
   avx::Interpreter::Frame frame(*prepared.interpreter, piece.scratch);
-  const avx::BlockLayout layout{StorageType::float32, out.stride, 1};
+  const avx::BlockLayout layout{StorageType::float32, out.stride, 1, Residence::own_cache};
   const Index together = prepared.interpreter->block_rows();
   for (Index row = 0; row < piece.rows; row += together) {
     const Index rows = std::min(together, piece.rows - row);

@@ -28,6 +28,47 @@ struct Pending {
   }
 };
 
+// Fetches the lines that a block will write and add, while it is multiplied. Where a large output's rows follow one
+// another, it fetches those of the next blocks instead, in the order in which they lie.
+template <class T>
+class OutputPrefetcher {
+ public:
+  ANYCONV_INLINE OutputPrefetcher(const Bf16GemmArgs<T>& args, Index turns) : args_(args), turns_(turns) {}
+
+  // For the rows after `end`.
+  ANYCONV_INLINE void start_rows(Index end) {
+    const Index count = args_.rows - end < block_rows ? args_.rows - end : block_rows;
+    if (args_.out_stride == 0 || count == 0 || !args_.out[end - 1]) return;
+    const auto following = [&](const T* last, Index stride) {
+      return Prefetcher<4>({last + stride, count * stride * Index{sizeof(T)}}, turns_);
+    };
+    outputs_ = following(args_.out[end - 1], args_.out_stride);
+    if (args_.addend_stride) addends_ = following(args_.post_ops.addend[end - 1], args_.addend_stride);
+  }
+
+  ANYCONV_INLINE void start_block(Index row, Index end, Index panel) {
+    if (args_.outputs == Residence::own_cache || (args_.out_stride && row > 0)) return;
+    row_ = row, end_ = end, column_ = args_.column + panel * bf16_tile::width;
+  }
+
+  ANYCONV_INLINE void advance(Index rows) {
+    outputs_.advance(), addends_.advance();
+    for (; rows > 0 && row_ < end_; --rows, ++row_) {
+      if (!args_.out[row_]) continue;
+      ANYCONV_UNROLL
+      for (Index i = 0; i < bf16_tile::width; i += 64 / sizeof(T)) {
+        prefetch_for_store(args_.out[row_] + column_ + i);
+        if (args_.post_ops.addend) __builtin_prefetch(args_.post_ops.addend[row_] + column_ + i);
+      }
+    }
+  }
+
+ private:
+  const Bf16GemmArgs<T>& args_;
+  Index turns_, row_ = 0, end_ = 0, column_ = 0;
+  Prefetcher<4> outputs_{{}, 1}, addends_{{}, 1};
+};
+
 // Tiles 0 to 3 are the sums, 4 and 5 rows of a, and 6 and 7 columns of b. A block at an edge is not `Tall`, or not
 // `Wide`. Each load comes just before its first use, since tile registers are not renamed.
 template <bool Tall, bool Wide, bool LoadsA, bool LoadsB>
@@ -70,17 +111,22 @@ void multiply(const Bf16GemmArgs<T>& args) {
   const Index panels = count_parts(args.columns, bf16_tile::width);
   // Enough to have written all pending rows before their sums are overwritten, and to repay each call.
   const Index rows_per_step = args.steps < 8 && args.steps > 0 ? count_parts(block_rows, args.steps) : block_rows / 8;
-  Prefetcher prefetcher(args.upcoming, count_parts(args.rows, block_rows) * panels * args.steps);
+  Upcoming upcoming(args.upcoming, count_parts(args.rows, block_rows) * panels * args.steps);
+  OutputPrefetcher<T> outputs(args, panels * args.steps);
   alignas(64) Sums sums;
   Pending pending;
   const auto meanwhile = [&]() ANYCONV_INLINE_LAMBDA {
-    prefetcher.advance();
+    upcoming.advance();
+    outputs.advance(rows_per_step);
     pending.write(args, rows_per_step);
   };
   for (Index row = 0; row < args.rows; row += block_rows) {
     const Bf16* const a = args.a + row * args.a_stride;
     const bool is_tall = args.rows - row > tile_height;
+    const Index end = row + block_rows < args.rows ? row + block_rows : args.rows;
+    outputs.start_rows(end);
     for (Index panel = 0; panel < panels; ++panel) {
+      outputs.start_block(row, end, panel);
       const Bf16* const b = args.b + args.panel_offsets[panel];
       if (args.steps == 0) pending.write(args, block_rows);
       if (args.columns - panel * bf16_tile::width > tile_width) {
@@ -90,7 +136,7 @@ void multiply(const Bf16GemmArgs<T>& args) {
         is_tall ? multiply_block<true, false>(args, a, b, sums, meanwhile)
                 : multiply_block<false, false>(args, a, b, sums, meanwhile);
       }
-      pending = {sums[0], panel, row, row + block_rows < args.rows ? row + block_rows : args.rows};
+      pending = {sums[0], panel, row, end};
     }
   }
   pending.write(args, block_rows);

@@ -31,12 +31,14 @@ ANYCONV_INLINE void write_vectors(const Bf16GemmArgs<T>& args, Index column, int
       T* const out = outputs[row];
       if (!out) continue;
       const T* const addend = has_addend.value ? addend_rows[row] : nullptr;
+      Vec values[Vectors];
       ANYCONV_UNROLL
       for (int j = 0; j < Vectors; ++j) {
         Vec value = load(sums + j * lanes) + bias[j];
         if (has_addend.value) value += load<Partial>(addend + column + j * lanes, count);
-        store<Partial>(out + column + j * lanes, clamp(value, low, high), count);
+        values[j] = clamp(value, low, high);
       }
+      Partial ? store_first(out + column, values[0], count) : store_all(out + column, values);
     }
   };
   addends ? loop(addends, Flag<true>{}) : loop(addends, Flag<false>{});
@@ -54,23 +56,43 @@ __attribute__((noinline)) void write_rows(const Bf16GemmArgs<T>& args, Index pan
   });
 }
 
-// Fetches what the caller needs next into L2, spread evenly over the `turns` of a call.
+// Fetches some memory into L2, spread evenly over `turns`. Several streams at once arrive faster than one, so it goes
+// through pieces of `Streams` pages, and takes a line from each of those in turn.
+template <int Streams>
 class Prefetcher {
  public:
-  ANYCONV_INLINE Prefetcher(Bytes upcoming, Index turns)
-      : next_(static_cast<const char*>(upcoming.data)),
-        left_(count_parts(upcoming.size, line)),
-        per_turn_(count_parts(left_, turns > 0 ? turns : 1)) {}
+  ANYCONV_INLINE Prefetcher(Bytes bytes, Index turns)
+      : next_(reinterpret_cast<std::uintptr_t>(bytes.data)),
+        left_(count_parts(bytes.size, Streams * line)),
+        per_turn_(left_ > 0 ? count_parts(left_, turns > 0 ? turns : 1) : 0) {}
 
   ANYCONV_INLINE void advance() {
-    for (Index i = 0; i < per_turn_ && left_ > 0; ++i, --left_, next_ += line) __builtin_prefetch(next_, 0, 2);
+    for (Index i = 0; i < per_turn_ && left_ > 0; ++i, --left_, --left_in_piece_, next_ += line) {
+      if (left_in_piece_ == 0) {
+        next_ += (Streams - 1) * apart_;
+        left_in_piece_ = left_ < page / line ? left_ : page / line;
+        apart_ = left_in_piece_ * line;
+      }
+      ANYCONV_UNROLL
+      for (int j = 0; j < Streams; ++j) __builtin_prefetch(reinterpret_cast<const void*>(next_ + j * apart_), 0, 2);
+    }
   }
 
  private:
-  static constexpr Index line = 64;
+  static constexpr Index line = 64, page = 4096;
 
-  const char* next_;
-  Index left_, per_turn_;
+  std::uintptr_t next_;
+  Index left_, per_turn_, left_in_piece_ = 0, apart_ = 0;
+};
+
+// What the caller of a GEMM needs next.
+class Upcoming {
+ public:
+  ANYCONV_INLINE Upcoming(const Bytes (&bytes)[2], Index turns) : first_(bytes[0], turns), second_(bytes[1], turns) {}
+  ANYCONV_INLINE void advance() { first_.advance(), second_.advance(); }
+
+ private:
+  Prefetcher<8> first_, second_;
 };
 
 }  // namespace anyconv::ANYCONV_ISA

@@ -4,8 +4,8 @@
 namespace anyconv::ANYCONV_ISA {
 namespace {
 
-// The interpreter converts a block, and then computes on it with no load in flight. So the stored side is fetched a few
-// blocks ahead.
+// The interpreter converts a narrow block, and then computes on it with no load in flight. So the stored side is
+// fetched a few blocks ahead.
 constexpr Index prefetch_distance = 2048;
 ANYCONV_INLINE void prefetch_bf16(const Bf16* from, const float*) { prefetch(from, prefetch_distance); }
 ANYCONV_INLINE void prefetch_bf16(const float*, const Bf16* to) { prefetch(to, prefetch_distance); }
@@ -39,13 +39,8 @@ ANYCONV_INLINE void for_each_staged(const T* from, Index stride, const StagedRow
     if (rest == 0) continue;
     prefetch(from + whole, ahead);
     ANYCONV_UNROLL
-    for (int i = 0; i < chunk; i += lanes) {
-      if (rest - i >= lanes) {
-        body(from + whole + i, to + i, Flag<false>{}, lanes);
-      } else {
-        body(from + whole + i, to + i, Flag<true>{}, rest > i ? rest - i : 0);
-      }
-    }
+    for (int i = 0; i < chunk; i += lanes)
+      body(from + whole + i, to + i, Flag<true>{}, rest - i > lanes ? lanes : rest > i ? rest - i : 0);
   }
 }
 
@@ -90,7 +85,9 @@ void interleave_pairs(const Bf16* first, const Bf16* second, Bf16* to, Index siz
 
 }  // namespace
 
-extern constexpr Bf16Kernels bf16_kernels{image_kernels, convert<Bf16, float>, convert<float, Bf16>, stage_bf16,
-                                          stage_float,   stage_split,          interleave_pairs};
+extern const ElementwiseKernels elementwise_kernels;
+extern constexpr Bf16Kernels bf16_kernels{image_kernels,        elementwise_kernels, convert<Bf16, float>,
+                                          convert<float, Bf16>, stage_bf16,          stage_float,
+                                          stage_split,          interleave_pairs};
 
 }  // namespace anyconv::ANYCONV_ISA

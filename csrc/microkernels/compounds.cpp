@@ -11,7 +11,7 @@ struct Numbers {
 };
 
 template <auto function, int... Positions>
-__attribute__((flatten)) void run(const float* const* operands, const float* numbers, float* out, Sweep block) {
+__attribute__((flatten)) void run(const BlockRows* operands, const float* numbers, const BlockRows& out, Sweep block) {
   const Numbers n{broadcast(numbers[0]), broadcast(numbers[1]), broadcast(numbers[2]), broadcast(numbers[3])};
   sweep(block, out, [&](auto... values) { return function(n, values...); }, operands[Positions]...);
 }
@@ -31,13 +31,33 @@ ANYCONV_INLINE Vec clamped(const Numbers& n, Values... values) {
   return clamp(function(n, values...), n.p, n.q);
 }
 
-// a / (1 + 2^(-a log2(e))), within 4e-7 + 2e-8 |a|. At the lower bound the power is infinite, which gives exactly 0.
-ANYCONV_INLINE Vec silu(const Numbers&, Vec a) {
-  constexpr float fit[] = {1.326471298e-03f, 9.671526435e-03f, 5.550733902e-02f, 2.402224188e-01f, 6.931469775e-01f, 1};
+// 1 + exp(-a), given a `fit` of 2^x near 0. At the lower bound it is infinite, so that its reciprocal is exactly 0.
+template <int Count>
+ANYCONV_INLINE Vec one_plus_exp_minus(Vec a, const float (&fit)[Count]) {
   const Vec x = clamp(a, broadcast(-89), broadcast(80)), scale = broadcast(-1.44269504f);
   const Vec rounded = multiply_add(x, scale, broadcast(rounder)), rest = multiply_add(x, scale, rounder - rounded);
-  return a / multiply_add(polynomial(rest, fit), power_of_two(rounded), broadcast(1));
+  return multiply_add(polynomial(rest, fit), power_of_two(rounded), broadcast(1));
 }
+
+// Within 4e-7 + 2e-8 |a|.
+ANYCONV_INLINE Vec silu(const Numbers&, Vec a) {
+  constexpr float fit[] = {1.326471298e-03f, 9.671526435e-03f, 5.550733902e-02f, 2.402224188e-01f, 6.931469775e-01f, 1};
+  return a / one_plus_exp_minus(a, fit);
+}
+
+#ifdef ANYCONV_BF16
+// Within 2e-4, which is a twentieth of bfloat16's own rounding.
+ANYCONV_INLINE Vec rough_silu(const Numbers&, Vec a) {
+  constexpr float fit[] = {5.500893267e-02f, 2.422110304e-01f, 6.932829328e-01f, 1};
+  return a * rough_reciprocal(one_plus_exp_minus(a, fit));
+}
+
+void run_silu(const BlockRows* operands, const float* numbers, const BlockRows& out, Sweep block) {
+  (out.is_bf16 ? run<rough_silu, 0> : run<silu, 0>)(operands, numbers, out, block);
+}
+#else
+constexpr auto run_silu = run<silu, 0>;
+#endif
 
 ANYCONV_INLINE Vec gelu(const Numbers& n, Vec a) { return a * (erf(a * n.p) * n.q + n.r); }
 ANYCONV_INLINE Vec hard_swish(const Numbers& n, Vec a) { return a * clamp(a * n.p + n.q, n.r, n.s); }
@@ -64,7 +84,7 @@ extern constexpr Compound compounds[] = {
     {"max add a b p", run<floored<sum, Vec, Vec>, 0, 1>},
     {"min max a p q", run<clamped<same, Vec>, 0>},
     {"max a p", run<floored<same, Vec>, 0>},
-    {"mul a sigmoid a", run<silu, 0>},
+    {"mul a sigmoid a", run_silu},
     {"mul a add mul erf mul a p q r", run<gelu, 0>},
     {"mul a min max add mul a p q r s", run<hard_swish, 0>},
     {"where less p a a mul a b", run<leaky, 0, 1>},

@@ -17,9 +17,9 @@ enum class Group { single, some_lanes, whole_vector };
 template <int Pixels>
 ANYCONV_INLINE void prefetch_inputs(const DepthwiseRow<Element>& row, const Element* const* table, Index stride,
                                     Index channel) {
-  if (Pixels < tile_pixels || !row.streams || row.kernel_width == 0) return;
+  if (Pixels < tile_pixels || row.inputs < Residence::shared_cache || row.kernel_width == 0) return;
   for (Index i = row.kernel_height - 1; i >= 0 && i >= row.kernel_height - stride; --i) {
-    prefetch_after(table[i * row.row_step + (Pixels - 1) * stride], Pixels * stride, row.channels, channel);
+    prefetch_after(table[i * row.row_step + (Pixels - 1) * stride], Pixels * stride, row.channels, channel, row.inputs);
   }
 }
 
@@ -47,12 +47,13 @@ ANYCONV_INLINE void forward_vector(const DepthwiseRow<Element>& row, const Eleme
   for (int p = 0; p < Pixels; ++p) sums[p] = bias;
 
   prefetch_inputs<Pixels>(row, table, Width > 0 ? Stride : row.stride, channel);
-  if (Pixels == tile_pixels && row.streams) {
-    const Index next_tile = 2 * Pixels * (out[1] - out[0]);
-    ANYCONV_UNROLL
-    for (int p = 0; p < Pixels; ++p) prefetch(out[p], channel + next_tile);
-  }
+  if (Pixels == tile_pixels && row.outputs >= Residence::shared_cache)
+    prefetch_after(out[Pixels - 1], Pixels, row.channels, channel, row.outputs);
 
+  if (row.outputs != Residence::own_cache && channel * sizeof(Element) % 64 == 0) {
+    ANYCONV_UNROLL
+    for (int p = 0; p < Pixels; ++p) prefetch_for_store(out[p] + channel);
+  }
   weights += channel;
   const auto add_kernel_row = [&](auto fetch) ANYCONV_INLINE_LAMBDA {
     if constexpr (Width > 0) {
@@ -144,7 +145,8 @@ ANYCONV_INLINE void weight_grad_vector(const DepthwiseRow<Element>& row, const E
   ANYCONV_UNROLL
   for (int p = 0; p < Pixels; ++p) grads[p] = load<Partial>(out_grad + p * pixel_stride + channel, count);
   prefetch_inputs<Pixels>(row, table, Width > 0 ? Stride : row.stride, channel);
-  if (row.streams) prefetch_after(out_grad + (Pixels - 1) * pixel_stride, Pixels, row.channels, channel);
+  if (row.outputs >= Residence::shared_cache)
+    prefetch_after(out_grad + (Pixels - 1) * pixel_stride, Pixels, row.channels, channel, row.outputs);
 
   float* total = weight_grad + channel;
   for (Index i = 0; i < row.kernel_height; ++i) {

@@ -30,7 +30,7 @@ ANYCONV_INLINE void multiply_step(const Bf16* a, Index a_stride, const Bf16* b, 
 template <class T>
 void multiply(const Bf16GemmArgs<T>& args) {
   const Index panels = count_parts(args.columns, bf16_tile::width);
-  Prefetcher prefetcher(args.upcoming, count_parts(args.rows, height) * panels * args.steps);
+  Upcoming upcoming(args.upcoming, count_parts(args.rows, height) * panels * args.steps);
   for (Index panel = 0; panel < panels; ++panel) {
     for (Index row = 0; row < args.rows; row += height) {
       Sums sums = {};
@@ -39,7 +39,7 @@ void multiply(const Bf16GemmArgs<T>& args) {
         const Bf16* const b = args.b + args.panel_offsets[panel] + step * bf16_tile::b_size;
         for (int term = 0; term < (args.a_low ? 3 : 1); ++term)
           multiply_step(a + (term == 1) * args.a_low, args.a_stride, b + (term == 2) * args.b_low, sums);
-        prefetcher.advance();
+        upcoming.advance();
       }
       alignas(Vec) float rows[height * bf16_tile::width];
       ANYCONV_UNROLL

@@ -7,9 +7,9 @@ namespace {
 
 ANYCONV_INLINE Vec as_number(IntVec truth) { return from_bits(truth & bits(broadcast(1))); }
 
-__attribute__((flatten)) void execute(const Instruction& instruction, float* const* values, Sweep block) {
-  const auto operand = [&](int number) -> const float* { return values[number]; };
-  float* out = values[instruction.result];
+__attribute__((flatten)) void execute(const Instruction& instruction, const BlockRows* values, Sweep block) {
+  const auto operand = [&](int number) -> const BlockRows& { return values[number]; };
+  const BlockRows& out = values[instruction.result];
   const auto unary = [&](auto function) { sweep(block, out, function, operand(instruction.a)); };
   const auto binary = [&](auto function) {
     sweep(block, out, function, operand(instruction.a), operand(instruction.b));
@@ -58,7 +58,9 @@ void stream(const float* from, float* to, Index size) {
 void accumulate(Op op, const float* from, float* totals, Index size) {
   const auto combine = [=](auto function) {
     const Index whole = size / lanes * lanes;
-    sweep({whole, false}, totals, function, totals, from);
+    const BlockRows sums{totals, 0, false, Residence::own_cache},
+        terms{const_cast<float*>(from), 0, false, Residence::own_cache};
+    sweep({1, whole}, sums, function, sums, terms);
     if (const int count = static_cast<int>(size - whole))
       store_first(totals + whole, function(load_first(totals + whole, count), load_first(from + whole, count)), count);
   };
@@ -79,6 +81,24 @@ float reduce(Op op, const float* from, Index size) {
   for (int lane = 0; lane < lanes; ++lane) take(largest[lane]);
   for (; i < size; ++i) take(from[i]);
   return result;
+}
+
+// Planes to dense pixels of very few channels: each vector of the result picks its lanes from all planes.
+template <int Columns>
+void interleave_planes(const float* from, Index from_stride, float* to, Index rows) {
+  cover_with_vectors(rows, [=](Index row) {
+    Vec planes[Columns];
+    ANYCONV_UNROLL
+    for (int i = 0; i < Columns; ++i) planes[i] = load(from + i * from_stride + row);
+    ANYCONV_UNROLL
+    for (int j = 0; j < Columns; ++j) {
+      const IntVec numbers = lane_numbers() + j * lanes;
+      Vec mixed{};
+      ANYCONV_UNROLL
+      for (int i = 0; i < Columns; ++i) mixed = numbers % Columns == i ? permute(planes[i], numbers / Columns) : mixed;
+      store(to + row * Columns + j * lanes, mixed);
+    }
+  });
 }
 
 void transpose_block(const float* from, Index from_stride, float* to, Index to_stride, Index rows, Index columns) {
@@ -109,6 +129,8 @@ void copy_block(const float* from, Index from_row_stride, Index from_column_stri
     }
   } else if (columns >= lanes && rows >= lanes && from_row_stride == 1) {
     transpose_block(from, from_column_stride, to, to_row_stride, rows, columns);
+  } else if (columns == 3 && to_row_stride == columns && rows >= lanes && from_row_stride == 1) {
+    interleave_planes<3>(from, from_column_stride, to, rows);
   } else if (columns < lanes && columns > 2 && from_column_stride == 1) {
     const int count = static_cast<int>(columns);
     for (Index row = 0; row < rows; ++row)

@@ -76,7 +76,10 @@ struct Bf16GemmArgs {
   Index column;   // also applies to the bias and the addend
   Index rows, steps, columns;
   PostOps<T> post_ops;
-  Bytes upcoming;  // memory that the caller needs next, prefetched during this call
+  Bytes upcoming[2];  // memory that the caller needs next, prefetched during this call
+  // For prefetching what a block writes and adds. If their rows follow one another, these are the strides; else 0.
+  Residence outputs;
+  Index out_stride, addend_stride;
 };
 
 struct Bf16Gemm : GemmMicrokernel {

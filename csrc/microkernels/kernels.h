@@ -16,6 +16,14 @@ namespace anyconv {
 
 using Index = std::int64_t;
 
+// Where an array is expected to be when a kernel comes to it, which says how to prefetch it.
+enum class Residence : std::uint8_t {
+  own_cache,  // this task has just used it
+  any_core,   // so small that fetching ahead would mostly fetch the lines of other tasks
+  shared_cache,
+  memory,
+};
+
 // The part of an epilogue that kernels apply in registers: clamp(sum + bias + addend).
 template <class T>
 struct PostOps {
@@ -36,7 +44,7 @@ struct DepthwiseRow {
   // Forward only: the channels that mix, a power of two up to the lanes. A tap has as many rows of weights.
   Index group;
   Index tap_stride;  // of the weights or their gradient: the channels, rounded up to whole vectors
-  bool streams;      // whether the images are too large for the caches nearby, so that prefetching pays
+  Residence inputs, outputs;
 };
 
 template <class T>
@@ -61,6 +69,7 @@ struct PoolRun {
   T* y;
   Index y_step;
   float divisor;  // of an average
+  Residence patches;
 };
 
 // A gradient overwrites what the patches hold, unless it `adds` to that.
@@ -133,10 +142,18 @@ struct Instruction {
   float constant;
 };
 
-// The floats that one instruction runs over. Their number is rounded up to whole vectors.
+// Where the rows of an operand or a result lie. Only the kernels of a bfloat16 extension take that type.
+struct BlockRows {
+  void* data;
+  Index gap;  // from the end of one row to the start of the next
+  bool is_bf16;
+  Residence residence;
+};
+
+// The block that one instruction runs over. If there are gaps, rows are whole vectors. Otherwise the whole is rounded
+// up to those.
 struct Sweep {
-  Index size;
-  bool prefetches;  // what follows each operand and the result, for the blocks to come
+  Index rows, columns;
 };
 
 // A superinstruction: several instructions in one loop. The pattern is in prefix notation: it names operations,
@@ -145,11 +162,11 @@ struct Compound {
   static constexpr int max_operands = 6, max_numbers = 4;
 
   const char* pattern;
-  void (*run)(const float* const* operands, const float* numbers, float* out, Sweep);
+  void (*run)(const BlockRows* operands, const float* numbers, const BlockRows& out, Sweep);
 };
 
 struct ElementwiseKernels {
-  void (*execute)(const Instruction&, float* const* values, Sweep);
+  void (*execute)(const Instruction&, const BlockRows* values, Sweep);
   const Compound* compounds;  // up to one without a pattern
   // A copy that bypasses the caches where it can. Other threads see it after a fence.
   void (*stream)(const float* from, float* to, Index size);
@@ -168,6 +185,7 @@ struct Deviations {
   const float* centres;
   float *sums, *squares;
   Index channels;
+  Residence image;
 };
 
 // y = (x - mean) / sqrt(variance + epsilon) * scale + bias, where each row has its own mean and variance.
@@ -283,6 +301,7 @@ struct StagedRows {
 
 struct Bf16Kernels {
   ImageKernels<Bf16> images;
+  const ElementwiseKernels& elementwise;
   void (*widen)(const Bf16* from, Index from_stride, float* to, Index to_stride, Index rows, Index columns);
   void (*narrow)(const float* from, Index from_stride, Bf16* to, Index to_stride, Index rows, Index columns);
   void (*stage_bf16)(const Bf16* from, Index stride, StagedRows);

@@ -10,7 +10,7 @@ Index add_deviation_tiles(const Deviations totals, const Element* x, Index strid
   for (; pixel + Pixels <= pixels; pixel += Pixels) {
     const Element* first = x + pixel * stride;
     for_each_vector(totals.channels, [&](Index channel, auto partial, int count) ANYCONV_INLINE_LAMBDA {
-      if (Pixels > 1) prefetch_after(first + (Pixels - 1) * stride, Pixels, totals.channels, channel);
+      if (Pixels > 1) prefetch_after(first + (Pixels - 1) * stride, Pixels, totals.channels, channel, totals.image);
       const Vec centre = load(totals.centres + channel);
       Vec sum{}, square{};
       ANYCONV_UNROLL

@@ -24,11 +24,21 @@ ANYCONV_INLINE void for_each_pixel(const Patch<Element>& patch, Index offset, Bo
   }
 }
 
+// What a window takes that the one before did not, in its last two rows: the others were read for the previous run.
+ANYCONV_INLINE void prefetch_window(const Patch<Element>& patch, const PoolRun<Element>& run, Index window) {
+  if (run.patches < Residence::shared_cache || 2 * run.channels <= patch.column_step) return;
+  for (Index i = patch.rows > 2 ? patch.rows - 2 : 0; i < patch.rows; ++i) {
+    const Element* first = patch.first + i * patch.row_step + window * patch.window_step;
+    for (Index j = 0; j < patch.window_step; j += 64 / sizeof(Element)) prefetch_ahead(first + j, run.patches);
+  }
+}
+
 // Calls body(side, window, channel, partial, count) for each vector of each window.
 template <class Body>
 ANYCONV_INLINE void for_each_output(const Patch<Element>& patch, const PoolRun<Element>& run, Body body) {
   with_side(patch, [&](auto side) {
     for (Index window = 0; window < run.windows; ++window) {
+      prefetch_window(patch, run, window);
       for_each_vector(run.channels, [&](Index channel, auto partial, int count)
                                         ANYCONV_INLINE_LAMBDA { body(side, window, channel, partial, count); });
     }
@@ -42,8 +52,11 @@ ANYCONV_INLINE void reduce(const Patch<Element> patch, PoolRun<Element> run, flo
   constexpr int vectors = 4;
   const Index done = run.channels / (vectors * lanes) * (vectors * lanes);
   for (Index window = 0; done > 0 && window < run.windows; ++window) {
+    prefetch_window(patch, run, window);
     for (Index channel = 0; channel < done; channel += vectors * lanes) {
       Vec results[vectors];
+      for (int i = 0; i < vectors * lanes; i += 64 / sizeof(Element))
+        prefetch_for_store(run.y + window * run.y_step + channel + i);
       ANYCONV_UNROLL
       for (int v = 0; v < vectors; ++v) results[v] = broadcast(start);
       for_each_pixel<0>(patch, window * patch.window_step + channel, [&](const Element* pixel) {
@@ -83,6 +96,7 @@ __attribute__((flatten)) void max_grad(const Patch<Element> x, const Patch<Eleme
                                        bool adds) {
   for_each_output(x, run, [&](auto side, Index window, Index channel, auto partial, int count) {
     constexpr bool is_partial = partial.value;
+    if (channel == 0 && !adds) prefetch_window(x_grad, run, window);
     Vec best = broadcast(-infinity);
     IntVec winner{}, tap{};
     for_each_pixel<side.value>(x, window * x.window_step + channel, [&](const Element* pixel) {

@@ -31,9 +31,13 @@ Segment::Segment(std::vector<StepPtr> steps, int threads) : steps_(std::move(ste
     }
   }
   for (const auto& [key, need] : needs) (key.first ? resident_needs_ : transient_needs_).push_back(need);
+  next_.resize(steps_.size());
+  for (std::size_t i = steps_.size(); i-- > 1;) next_[i - 1] = steps_[i]->has_opening() ? steps_[i].get() : next_[i];
 }
 
-void Segment::run_step(const Step& step, const Context& context) const {
+void Segment::run_step(std::size_t index, Context& context) const {
+  const Step& step = *steps_[index];
+  context.next = next_[index];
   if (checks_addresses) context.team.reserve(step.task_scratch, step.shared_scratch);  // with this step's guards
   step.run(context);
 }
@@ -42,10 +46,10 @@ void Segment::run(char* const* resident, char* const* transient, double* seconds
   using Clock = std::chrono::steady_clock;
   const FlushDenormals flush;
   Team team(threads_, task_scratch_, shared_scratch_);
-  const Context context{resident, transient, team};
-  for (const StepPtr& step : steps_) {
+  Context context{resident, transient, team};
+  for (std::size_t i = 0; i < steps_.size(); ++i) {
     const Clock::time_point start = seconds ? Clock::now() : Clock::time_point{};
-    run_step(*step, context);
+    run_step(i, context);
     if (seconds) *seconds++ = std::chrono::duration<double>(Clock::now() - start).count();
   }
 }
@@ -54,10 +58,10 @@ void Segment::repeat(char* const* resident, std::vector<char*> transient, const 
                      Index count) const {
   const FlushDenormals flush;
   Team team(threads_, task_scratch_, shared_scratch_);
-  const Context context{resident, transient.data(), team};
+  Context context{resident, transient.data(), team};
   for (Index done = 0; done < count; ++done) {
     for (const Need& need : transient_needs_) transient[need.slot] += done ? strides[need.slot] : 0;
-    for (const StepPtr& step : steps_) run_step(*step, context);
+    for (std::size_t i = 0; i < steps_.size(); ++i) run_step(i, context);
   }
 }
 

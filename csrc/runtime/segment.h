@@ -28,9 +28,10 @@ class Segment {
               Index count) const;
 
  private:
-  void run_step(const Step& step, const Context& context) const;
+  void run_step(std::size_t index, Context& context) const;
 
   std::vector<StepPtr> steps_;
+  std::vector<const Step*> next_;  // per step, for its context
   std::vector<Need> resident_needs_, transient_needs_;
   int threads_;
   ScratchLayout task_scratch_, shared_scratch_;  // the largest of any step

@@ -21,6 +21,14 @@ const Bf16Gemm& Target::bf16() const {
   return *bf16_;
 }
 
+Residence Target::residence(const View& view) const {
+  Index bytes = size_of(view.type);
+  for (std::size_t axis = 0; axis < view.shape.size(); ++axis) bytes *= view.strides[axis] ? view.shape[axis] : 1;
+  if (view.address.in_band()) return Residence::own_cache;
+  if (bytes < threads * cache_bytes / 4) return Residence::any_core;
+  return bytes > threads * cache_bytes ? Residence::memory : Residence::shared_cache;
+}
+
 Index Target::tasks_for(double cycles, Index most) const {
   constexpr double min_cycles = 4000;
   constexpr Index tasks_per_thread = 8;

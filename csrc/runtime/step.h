@@ -33,6 +33,8 @@ class Target {
     }
   }
 
+  Residence residence(const View& view) const;
+
   // How many tasks to cut some work into: several per thread, to even out their pace, but none so small that handing
   // it over costs more than it saves.
   Index tasks_for(double cycles, Index most) const;
@@ -41,11 +43,14 @@ class Target {
   const Bf16Gemm* bf16_;
 };
 
+class Step;
+
 struct Context {
   char* const* resident;
   char* const* transient;
   Team& team;
   char* bands[2] = {};
+  const Step* next = nullptr;  // the first of the steps to come that has an opening
 
   template <class T = float>
   T* data(const Address& address) const {
@@ -75,6 +80,10 @@ class Step {
  public:
   virtual ~Step() = default;
   virtual void run(const Context& context) const = 0;
+
+  // The weights that the thread at this `place`, from 0 to 1, will need first. An earlier step can prefetch them.
+  virtual Bytes opening(const Context&, double /*place*/) const { return {}; }
+  virtual bool has_opening() const { return false; }
 
   // A step declares every view that it uses, so that buffers can be checked before it runs.
   void reads(const View& view) { accesses_.push_back(access_of(view, false)); }

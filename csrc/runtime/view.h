@@ -92,13 +92,14 @@ struct Image {
   Index number(const Pixel& at) const { return (at.sample * height + at.row) * width + at.column; }
   Pixel pixel(Index number) const { return {number / width / height, number / width % height, number % width}; }
 
-  // The strides of a dense channels-last copy.
-  Image dense_float32() const {
-    Image dense = *this;
-    dense.type = StorageType::float32, dense.channel_stride = 1, dense.pixel_stride = channels;
-    dense.row_stride = width * channels, dense.batch_stride = height * dense.row_stride;
-    return dense;
+  // The strides of a channels-last copy.
+  Image copied(StorageType as, Index spacing) const {
+    Image copy = *this;
+    copy.type = as, copy.channel_stride = 1, copy.pixel_stride = spacing;
+    copy.row_stride = width * spacing, copy.batch_stride = height * copy.row_stride;
+    return copy;
   }
+  Image dense_float32() const { return copied(StorageType::float32, channels); }
 
   // Calls body(first pixel, its position within `numbers`, count) for the pieces of `numbers` that lie in one row each.
   template <class Body>

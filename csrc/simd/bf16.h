@@ -22,6 +22,13 @@ inline PackedBf16 narrow(Vec value) {
   return __builtin_convertvector((magnitude > 0x7f800000 ? all | 0x400000 : rounded) >> 16, PackedBf16);
 }
 
+inline void store_both(Bf16* to, Vec first, Vec second) {
+  const PackedBf16 both[] = {narrow(first), narrow(second)};
+  __builtin_memcpy(static_cast<void*>(to), both, sizeof both);
+}
+
+inline Vec rough_reciprocal(Vec value) { return 1 / value; }
+
 inline PackedBf16 load_packed(const Bf16* from, int count) {
   PackedBf16 values{};
   __builtin_memcpy(&values, from, count * sizeof(Bf16));
@@ -46,6 +53,12 @@ inline Vec widen(PackedBf16 values) {
 }
 
 inline PackedBf16 narrow(Vec value) { return reinterpret_cast<PackedBf16>(_mm512_maskz_cvtneps_pbh(all_lanes, value)); }
+
+inline void store_both(Bf16* to, Vec first, Vec second) {
+  _mm512_storeu_si512(to, reinterpret_cast<__m512i>(_mm512_cvtne2ps_pbh(second, first)));
+}
+
+inline Vec rough_reciprocal(Vec value) { return _mm512_maskz_rcp14_ps(all_lanes, value); }
 
 inline PackedBf16 load_packed(const Bf16* from, int count) {
   return reinterpret_cast<PackedBf16>(_mm256_maskz_loadu_epi16(first_lanes(count), from));

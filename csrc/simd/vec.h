@@ -74,6 +74,20 @@ ANYCONV_INLINE void store(T* to, Vec value, int count) {
   Partial ? store_first(to, value, count) : store(to, value);
 }
 
+// Consecutive vectors. Rounding two of them together takes fewer instructions.
+template <int Count, class T>
+ANYCONV_INLINE void store_all(T* to, const Vec (&values)[Count]) {
+  ANYCONV_UNROLL
+  for (int j = 0; j + 1 < Count; j += 2) {
+    if constexpr (sizeof(T) < sizeof(float)) {
+      store_both(to + j * lanes, values[j], values[j + 1]);
+    } else {
+      store(to + j * lanes, values[j]), store(to + (j + 1) * lanes, values[j + 1]);
+    }
+  }
+  if (Count % 2) store(to + (Count - 1) * lanes, values[Count - 1]);
+}
+
 // Hides where an index or a pointer comes from. The compiler would otherwise give each address that derives from it a
 // register of its own, and spill them.
 template <class T>
@@ -89,12 +103,28 @@ ANYCONV_INLINE void prefetch(const T* near, Index distance) {
                      2);
 }
 
+// Stores take their lines from other caches almost one by one. Asked for like this, even just before, a dozen come at
+// a time.
+ANYCONV_INLINE void prefetch_for_store(const void* position) { __builtin_prefetch(position, 1, 3); }
+
+// To be called for each cache line of a pass through an array. From memory, a Xeon's core fetches half as much again
+// from eight pages at a time as from one. So while the pass crosses eight pages, this asks for the lines of the next
+// eight, from each in turn.
+ANYCONV_INLINE void prefetch_ahead(const void* position, Residence residence) {
+  constexpr std::uintptr_t line = 64, page = 4096, pages = 8, span = pages * page;
+  const auto address = reinterpret_cast<std::uintptr_t>(position), number = address % span / line;
+  const auto target = residence == Residence::memory
+                          ? address / span * span + span + number % pages * page + number / pages * line
+                          : address + page;
+  __builtin_prefetch(reinterpret_cast<const void*>(target), 0, 2);
+}
+
 // Sweeping over the channels of several pixels defeats the processor's prefetcher. So each vector of a tile asks for
 // its share of the `pixels` that follow `last`, in the order in which they lie if they are dense.
 template <class T>
-ANYCONV_INLINE void prefetch_after(const T* last, Index pixels, Index channels, Index channel) {
-  constexpr Index line = 64 / sizeof(T), head_start = 16 * line;
-  for (Index i = 0; i < pixels * lanes; i += line) prefetch(last, channels + head_start + channel * pixels + i);
+ANYCONV_INLINE void prefetch_after(const T* last, Index pixels, Index channels, Index channel, Residence residence) {
+  constexpr Index line = 64 / sizeof(T);
+  for (Index i = 0; i < pixels * lanes; i += line) prefetch_ahead(last + channels + channel * pixels + i, residence);
 }
 
 ANYCONV_INLINE Vec abs(Vec value) { return from_bits(bits(value) & 0x7fffffff); }

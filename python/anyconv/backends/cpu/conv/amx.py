@@ -32,6 +32,7 @@ class Bf16(GemmAlgorithm):
     name: ClassVar[str] = "bf16"
     parts: ClassVar[int] = 1
     takes_bf16: ClassVar[bool] = True
+    prologue_pixels: ClassVar[int] = 16  # it takes the place of staging
     packed_type: ClassVar[StorageType] = BFLOAT16
 
     is_joined: bool = False
@@ -163,7 +164,7 @@ def algorithm_for(costs: CostModel) -> type[Bf16] | None:
 
 def _charged(costs: CostModel, algorithm: Bf16, seconds: float, steps: int = 1) -> float:
     """Splitting rounds more than a direct sum, so it is charged enough to be chosen only where it clearly gains."""
-    return 1.15 * seconds + costs.seconds(steps * 200_000) if isinstance(algorithm, Split) else seconds + steps * 1e-6
+    return 1.15 * seconds + costs.seconds(steps * 20_000) if isinstance(algorithm, Split) else seconds + steps * 1e-6
 
 
 def gemm_seconds(
@@ -206,7 +207,8 @@ class Conv2dAmxOp(HostImplementation):
             return Refusal(f"needs up to {_MAX_SPLIT_GROUPS} groups in float32, got {shape.groups}")
         algorithm, claim = _claim(costs, kind, node, surroundings)
         claim = with_prologue(claim, costs, algorithm, node, surroundings)
-        if not algorithm.takes_groups and shape.groups > 1:
+        stays_cached = 2 * algorithm.parts * shape.weights <= costs.cache_bytes // 2  # each band reads them all
+        if not stays_cached or (not algorithm.takes_groups and shape.groups > 1):
             return [claim]
 
         def claim_gemm(last: Node) -> Claim:

@@ -125,6 +125,8 @@ class Algorithm(ABC):
 class GemmAlgorithm(Algorithm):
     """One whose 1x1 convolutions can compute their input as they read it."""
 
+    prologue_pixels: ClassVar[int] = 96  # the least for each thread, since tasks then split only the pixels
+
     @abstractmethod
     def convolve(
         self,

@@ -18,8 +18,6 @@ from ..epilogue import EpilogueForm, program_from, split_epilogue
 from ..kernel import Kernel, Linker, native_program
 from .lowering import ConvShape, GemmAlgorithm, WeightSlice
 
-_MIN_PIXELS = 96  # for each thread, since tasks then split only the pixels
-
 
 def _prepare(
     linker: Linker,
@@ -43,7 +41,7 @@ def with_prologue(
 ) -> Claim:
     """The algorithm's claim on a convolution, with the MAP before it if that suits."""
     shape = ConvShape.of(node)
-    suits = node.op is CONV and shape.is_gemm and shape.pixels >= _MIN_PIXELS * costs.threads
+    suits = node.op is CONV and shape.is_gemm and shape.pixels >= algorithm.prologue_pixels * costs.threads
     leader = surroundings.prologue(node) if suits else None
     if leader is None:
         return claim
