@@ -96,3 +96,30 @@ def test_a_map_loads_and_stores_bf16_and_sums_in_float32(engine, order):
         assert stored.dtype == bfloat16
         np.testing.assert_array_equal(stored, (x * scale).astype(bfloat16))
         np.testing.assert_allclose(total.ravel(), (x * scale).sum((0, 1), float), atol=1e-4)
+
+
+@pytest.mark.parametrize("channels", [16, 24, 64, 112])
+@pytest.mark.parametrize("gap", [0, 16])
+def test_a_map_computes_on_rows_of_either_type_where_they_lie(engine, channels, gap):
+    rng = np.random.default_rng(0)
+    x, other = rounded(rng.standard_normal((2, 45, channels)))
+    scale = rng.standard_normal(channels, np.float32)
+    product = ("mul", 0, 2)
+    node = map_node([product, ("max", ("add", product, 1), 0.0)], [x, other, scale], x.shape)
+    values = dict(zip(node.inputs, (x, other, scale), strict=True))
+    for (_, claim), narrow in itertools.product(claims(engine, node), (node.inputs[:1], (), node.inputs[:2])):
+        for stored in (node.outputs, node.outputs[1:]):
+            found = run_claim(engine, claim, values, node.outputs, gap, {*narrow, *stored}.__contains__)
+            for result, expected in zip(found, (x * scale, np.maximum(x * scale + other, 0)), strict=True):
+                np.testing.assert_array_equal(result, expected.astype(result.dtype))
+
+
+def test_silu_adds_little_to_the_rounding_of_any_bf16(engine):
+    x = np.arange(1 << 16, dtype=np.uint16).view(bfloat16).astype(np.float32)
+    x = x[(np.abs(x) > 1e-30) & ((x > -80) | (x < -110))]  # others are, or give, almost denormals
+    with np.errstate(all="ignore"):
+        expected = x / (1 + np.exp(-x.astype(np.float64)))
+    node = map_node([("mul", 0, ("sigmoid", 0))], [x], x.shape)
+    for _, claim in claims(engine, node):
+        (found,) = run_claim(engine, claim, {node.inputs[0]: x}, node.outputs, 0, lambda edge: True)
+        np.testing.assert_allclose(found.astype(np.float64), expected, rtol=2**-8 + 2e-4, atol=1e-40)
