@@ -63,6 +63,25 @@ def test_a_lone_last_sample_joins_another_batch_only_if_batch_norm_needs_that(si
     assert model.state_dict()["num_batches_tracked"] == steps
 
 
+@pytest.mark.parametrize(("side", "steps"), [(1, 2), (2, 3)])
+def test_so_does_that_of_a_loader_which_fills_the_same_arrays_again(side, steps):
+    model, x, y = ac.layers.BatchNorm2d(3), normal(4, 3, side, side), np.zeros(4)
+
+    class Loader:
+        def __len__(self):
+            return 3
+
+        def __iter__(self):
+            for start in range(0, 9, 4):
+                y[:] = range(start, start + 4)
+                yield x[: 9 - start], y[: 9 - start]
+
+    options = {"optimizer": ac.optim.SGD(), "epochs": 2}
+    history = ac.Session(model).fit(Loader(), loss=lambda y, target: y.sum() * 0 + target.mean(), **options)
+    assert history["loss"] == pytest.approx([4, 4])
+    assert model.state_dict()["num_batches_tracked"] == 2 * steps
+
+
 def test_an_empty_batch_gives_an_empty_output_and_training_refuses_it(place):
     layers, x = ac.layers, np.zeros((0, 3, 6, 6))
     session = place.session(ac.Sequential(layers.Conv2d(3, 8, 3), layers.MaxPool2d(2), layers.Flatten()))

@@ -27,6 +27,7 @@ from .fingerprint import Fingerprint
 
 _LocatedShard = tuple[slice, Shard]  # with its rows in the whole data
 
+_LONE = Shard(ALONE, range(1), 1, is_idle=False)  # a batch of one sample
 _QUICK_BYTES = 1 << 20  # up to here, gathering a batch costs less than waking a thread to do it
 _FILES_PER_PROCESS = 64  # fewer do not pay for starting one
 _MOST_THREADS = 4  # that decode side by side before the GIL holds them up
@@ -134,9 +135,7 @@ class _Indexed(Batches):
     def avoid_lone_sample(self, can_train_on: Callable[[Batch], bool]) -> None:
         if self._used > self._size and self._used % self._size == 1:
             first = next(self.epoch(ALONE, np.random.default_rng(0)))
-            if not can_train_on(
-                Batch(*_taken(first.x, first.y, slice(1)), _shard(ALONE, 0, 1)[1], first.normalization)
-            ):
+            if not can_train_on(Batch(*_taken(first.x, first.y, slice(1)), _LONE, first.normalization)):
                 self.count = self._used // self._size
 
     def _shards(self, ranks: Ranks) -> Iterator[_LocatedShard]:
@@ -271,8 +270,31 @@ class _Stream(Batches):
             self.count = len(source) if isinstance(source, Sized) else None
         except TypeError:  # a DataLoader over a stream
             self.count = None
+        self._length = self.count  # before two batches are joined
+        self._can_train_on: Callable[[Batch], bool] | None = None
+
+    def avoid_lone_sample(self, can_train_on: Callable[[Batch], bool]) -> None:
+        self._can_train_on = can_train_on
 
     def epoch(self, ranks: Ranks, random: np.random.Generator | None = None, shuffle: bool = False) -> Iterator[Batch]:
+        pairs = self._pairs(ranks)
+        if self._can_train_on and self._length and self._length > 1:
+            pairs = chain(islice(pairs, self._length - 2), self._ending(pairs, self._can_train_on), pairs)
+        for x, y in pairs:
+            rows, shard = _shard(ranks, 0, len(x[0]))
+            yield Batch(*_taken(x, y, rows), shard)
+
+    def _ending(self, pairs: Iterator[Pair], can_train_on: Callable[[Batch], bool]) -> Iterator[Pair]:
+        """The last two batches, or one of both. They are copied, since the source may fill the same arrays again."""
+        ending = [(tuple(map(np.array, x)), tuple(map(np.array, y))) for x, y in islice(pairs, 2)]
+        if len(ending) == 2 and len(ending[1][0][0]) == 1:
+            first, last = ([array.shape[1:] for array in x + y] for x, y in ending)
+            if first == last and not can_train_on(Batch(*ending[1], _LONE)):
+                x, y = (tuple(map(np.concatenate, zip(*half, strict=True))) for half in zip(*ending, strict=True))
+                ending, self.count = [(x, y)], self._length and self._length - 1
+        yield from ending
+
+    def _pairs(self, ranks: Ranks) -> Iterator[Pair]:
         is_empty = True
         for batch in self._source:
             if not isinstance(batch, (tuple, list)) or len(batch) != 2:
@@ -282,8 +304,8 @@ class _Stream(Batches):
             if ranks.size > 1:  # the inputs may differ by each rank's random augmentation
                 require_same_on_all(ranks, {"labels": fingerprint.of_targets(y)}, f"a batch of {self._what}")
             is_empty = False
-            rows, shard = _shard(ranks, 0, _sample_count(x + y, f"a batch of {self._what}"))
-            yield Batch(*_taken(x, y, rows), shard)
+            _sample_count(x + y, f"a batch of {self._what}")
+            yield x, y
         if is_empty and self._epochs:
             raise ShapeError(
                 f"There are no batches left in {self._what} after epoch {self._epochs}. A generator can be read only "
