@@ -12,7 +12,7 @@ import pytest
 
 import anyconv as ac
 from anyconv.cli.parsing import parser
-from onnx_oracle import build, node
+from onnx_oracle import build, choice, node
 from placements import opencl_device
 
 
@@ -44,6 +44,17 @@ def test_a_failure_at_an_assumed_size_says_so(anyconv, command, tmp_path):
     (path := tmp_path / "recognizer.onnx").write_bytes(recognizer.SerializeToString())
     assert 'assumed 1x3x224x224 for "x". Give other sizes with --shape' in anyconv(command, path).err
     assert "assumed" not in anyconv(command, path, "--shape", "1x3x5x5").err
+
+
+@pytest.mark.parametrize("command", [["inspect"], ["bench", "--seconds", 0.01]])
+def test_a_scalar_input_takes_a_shape_too(anyconv, command, tmp_path):
+    gate = choice("is_loud", [node("Neg", "x", "a")], [node("Relu", "x", "b")])
+    model = build(
+        [node("Greater", "level zero", "is_loud"), gate], {"x": ("n", "t"), "level": ()}, stored={"zero": 0.0}
+    )
+    (path := tmp_path / "detector.onnx").write_bytes(model.SerializeToString())
+    assert "--shape scalar" in anyconv(*command, path, "--shape", "1x5").err
+    assert anyconv(*command, path, "--shape", "1x5", "--shape", "scalar").status == 0
 
 
 def test_inspect_counts_parameters_and_operations_at_the_given_shape(anyconv, colour_model):

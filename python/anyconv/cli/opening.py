@@ -55,8 +55,9 @@ class Model(NamedTuple):
     def _shapes(self, given: Sequence[Shape] | None) -> Sequence[Shape]:
         if given is not None and len(given) != len(self.inputs):
             names = [port.name for port in self.inputs]
+            hint = " One with no axes takes --shape scalar." * any(port.shape == () for port in self.inputs)
             raise ShapeError(
-                f"{self.name} has the inputs {names}, so it needs {len(names)} of --shape, not {len(given)}."
+                f"{self.name} has the inputs {names}, so it needs {len(names)} of --shape, not {len(given)}.{hint}"
             )
         return given or [self._usual_shape(port) for port in self.inputs]
 

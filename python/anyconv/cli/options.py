@@ -41,7 +41,8 @@ def positive(text: str) -> float:
 
 
 def shape(text: str) -> tuple[int, ...]:
-    return tuple(map(count, re.split("[,xX\N{MULTIPLICATION SIGN}]", text.strip("()[], "))))
+    sizes = text.strip("()[], ")
+    return () if sizes in ("", "scalar") else tuple(map(count, re.split("[,xX\N{MULTIPLICATION SIGN}]", sizes)))
 
 
 def add_model(parser: ArgumentParser, names: Iterable[str] = ZOO) -> None:
@@ -53,7 +54,7 @@ def add_shapes(parser: ArgumentParser) -> None:
         "--shape",
         type=shape,
         action="append",
-        help="such as 8x3x224x224, once for each input; by default the model's, with a batch of 1",
+        help="such as 8x3x224x224 or scalar, once for each input; by default the model's, with a batch of 1",
     )
 
 
