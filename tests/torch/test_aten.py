@@ -184,13 +184,16 @@ CASES = {
         *(ROWS, (5, 9), (5,)),
     ),
     "attention": (
-        lambda q, k, mask: [
-            F.scaled_dot_product_attention(q, k, k * 2, **options)
-            for options in (
-                *({}, {"is_causal": True}, {"attn_mask": mask, "scale": 0.2}, {"dropout_p": 0.5}),
-                {"attn_mask": (mask > 0) & (torch.arange(6)[:, None] > 0)},
-            )
-        ],
+        lambda q, k, mask: (
+            [
+                F.scaled_dot_product_attention(q, k, k * 2, **options)
+                for options in (
+                    *({}, {"is_causal": True}, {"attn_mask": mask, "scale": 0.2}, {"dropout_p": 0.5}),
+                    {"attn_mask": (mask > 0) & (torch.arange(6)[:, None] > 0)},
+                )
+            ]
+            + [F.scaled_dot_product_attention(q, k[:, :2], k[:, 2:], is_causal=True, enable_gqa=True)]
+        ),
         *(IMAGES, IMAGES, (6, 6)),
     ),
     "normalization": (

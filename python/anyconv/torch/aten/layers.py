@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from ... import ops
-from ...graph import BOOL, OPERATORS, Edge, call
+from ...graph import OPERATORS, Edge, call
 from ...ops.functional.conv_linear import convolve, convolve_transposed
 from ...ops.functional.normalization import batch_norm_training
 from ...ops.functional.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
-from .reductions import safe_softmax
 from .table import aten, enter, require
 
 Ints = Sequence[int]
@@ -54,13 +52,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Edge:
-    require(not dropout and not enable_gqa)
-    scores = query @ key.transpose(-1, -2) * (int(query.shape[-1]) ** -0.5 if scale is None else scale)
-    if is_causal:
-        scores = ops.where(call("Trilu", call("Expand", True, scores.shape[-2:]), upper=0), scores, -math.inf)
-    if mask is None:
-        return ops.softmax(scores, -1) @ value
-    return safe_softmax(ops.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask, -1) @ value
+    require(not dropout)
+    return ops.scaled_dot_product_attention(query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
 def _recurrent(

@@ -77,7 +77,7 @@ def _norm(x: Edge, ord: float | None = 2, dim: Dims = None, keepdim: bool = Fals
 
 
 @aten("_safe_softmax")
-def safe_softmax(x: Edge, dim: int, dtype: Any = None) -> Edge:
+def _safe_softmax(x: Edge, dim: int, dtype: Any = None) -> Edge:
     """A row that is masked throughout gives zeros."""
     is_masked = _reduce("ReduceMax", x.detach(), dim, keepdim=True) <= -math.inf
     return ops.where(is_masked, 0.0, ops.softmax(ops.where(is_masked, 0.0, x), dim))
