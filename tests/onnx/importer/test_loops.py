@@ -216,6 +216,13 @@ def test_a_file_for_one_sample_with_a_sequence_takes_a_batch():
     assert_close(ac.Session(model).run(normal(4, 3, 2)), one_by_one(runtime(model), normal(4, 3, 2)))
 
 
+@pytest.mark.parametrize("sizes", [1, [1, 1, 1]])
+def test_a_split_by_the_scalar_one_can_drop_its_axis_as_pytorchs_unbind_needs(sizes):
+    nodes = [node("SplitToSequence", "x sizes", "parts", axis=1, keepdims=0), node("SequenceAt", "parts last")]
+    model, x = build(nodes, {"x": (2, 3, 4)}, stored={"sizes": sizes, "last": -1}), normal(2, 3, 4)
+    assert_close(ac.Session(model).run(x), runtime(model)(x))
+
+
 def test_sequences_go_in_and_out_as_lists(tmp_path):
     model = build([node("SequenceInsert", "list x", "y")], {"list": None, "x": (2,)})
     for port in (model.graph.input[0], model.graph.output[0]):

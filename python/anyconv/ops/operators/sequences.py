@@ -76,17 +76,23 @@ def sequence_length(sequence: Edge) -> Edge:
 
 @operator("SplitToSequence")
 def split_to_sequence(x: Edge, sizes: Edge | None = None, *, axis: int = 0, keepdims: int = 1) -> Edge:
-    """`sizes` lists the parts' lengths, or is the length of all but the last."""
+    """`sizes` lists the parts' lengths, or is the length of all but the last.
+
+    The standard ignores `keepdims` if there are `sizes`. ONNX Runtime heeds it for a scalar 1, and PyTorch's export of
+    `unbind` counts on that.
+    """
     index = from_front(axis, x.ndim)
     lengths = [1] if sizes is None else integers(sizes, "sizes")
-    if sizes is None or not sizes.ndim:
+    is_even = sizes is None or not sizes.ndim
+    drops_axis = is_even and lengths == [1] and not keepdims
+    if is_even:
         if lengths[0] < 1:
             raise shape_error(f"cannot split into parts of length {lengths[0]}.")
         count, rest = divmod(x.shape[index], lengths[0])
         require_nodes(subject(), count)
         lengths = lengths * count + [rest] * (rest > 0)
     parts = split(x, lengths, axis=index) if lengths or x.shape[index] else ()
-    if sizes is None and not keepdims:
+    if drops_axis:
         return TensorSequence(reshape(part, x.shape[:index] + x.shape[index + 1 :]) for part in parts)
     return TensorSequence(parts)
 
