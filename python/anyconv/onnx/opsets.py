@@ -241,6 +241,11 @@ def _scatter_needs(call: Call, network: Network) -> int:
     return {"max": 18, "min": 18, "mean": 29}.get(call.attrs.get("reduction", ""), DEFAULT)
 
 
+def _quantization_needs(call: Call, network: Network) -> int:
+    stored = (network.stored[name] for name in call.inputs if name in network.stored)
+    return 21 if any(edge.dtype in (np.int16, np.uint16) for edge in stored) else DEFAULT
+
+
 # The lowest opset that can express a call, where the names of its operator and attributes do not show it.
 _NEEDS: dict[str, Callable[[Call, Network], int]] = {
     "AveragePool": _pool_needs,
@@ -249,6 +254,7 @@ _NEEDS: dict[str, Callable[[Call, Network], int]] = {
     "MaxPool": _pool_needs,
     "Pad": lambda call, network: 19 if call.attrs.get("mode") == "wrap" else 18 if len(call.inputs) > 3 else DEFAULT,
     "Resize": lambda call, network: 19 if "half_pixel_symmetric" in call.attrs.values() else DEFAULT,
+    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _quantization_needs),
     **dict.fromkeys(("ScatterElements", "ScatterND"), _scatter_needs),
     **dict.fromkeys(_REDUCTIONS, _reduction_needs),
 }

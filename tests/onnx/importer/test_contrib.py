@@ -1,5 +1,7 @@
 """Operators outside the standard: those that ONNX Runtime's tools write, and those that ONNX has retired."""
 
+from functools import partial
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -17,6 +19,8 @@ STORED = {
     **{"w": normal(3, 3, 3, 3), "b": normal(3), "matrix": normal(8, 8), "stack": normal(5, 2, 8)},
     **{"scale": normal(8), "shift": normal(8, seed=1), "qkv": normal(8, 24) / 3, "qkv_bias": normal(24)},
     **{"mask": np.int32([[1, 1, 1, 0, 0], [1, 0, 1, 1, 1]]), "relative": normal(1, 2, 5, 5)},
+    **{"lengths": np.int32([3, 5]), "ranges": np.int32([4, 5, 1, 0]), "pairs": np.int32(normal(2, 5, 5) > -0.5)},
+    **{"step": np.float32(1e-3), "middle": np.uint16(30000)},
     **{"starts": [1], "ends": [-1], "axes": [3], "grid": normal(2, 4, 4, 2)},
     **{"steps": (normal(8, 24) * 40).astype(np.int8), "units": abs(normal(24)) / 90, "zeros": np.zeros(24, np.int8)},
 }
@@ -26,10 +30,10 @@ def contrib(op, inputs, outputs="y", **attrs):
     return node(op, inputs, outputs, domain="com.microsoft", **attrs)
 
 
-def model_of(nodes, x, opset=13):
+def model_of(nodes, x, opset=13, stored=STORED):
     nodes = nodes if isinstance(nodes, list) else [nodes]
     read = {name for each in nodes for name in each.input}
-    model = build(nodes, {"x": x.shape}, stored={name: STORED[name] for name in read & STORED.keys()}, opset=opset)
+    model = build(nodes, {"x": x.shape}, stored={name: stored[name] for name in read & stored.keys()}, opset=opset)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     return model
 
@@ -76,6 +80,10 @@ FUSED = [
     (contrib("Attention", "x qkv qkv_bias mask - relative", num_heads=2), TOKENS),
     (contrib("Attention", "x qkv qkv_bias", num_heads=2, qkv_hidden_sizes=[10, 10, 4], scale=0.2), TOKENS),
     (contrib("MultiHeadAttention", "x x x qkv_bias mask", num_heads=4), TOKENS),
+    (contrib("MultiHeadAttention", "x x x - lengths", num_heads=4, unidirectional=1), TOKENS),
+    (contrib("Attention", "x qkv qkv_bias ranges", num_heads=2), TOKENS),
+    (contrib("Attention", "x qkv qkv_bias pairs", num_heads=2), TOKENS),
+    ([contrib("QuantizeLinear", "x step middle", "q"), contrib("DequantizeLinear", "q step middle")], TOKENS),
     (contrib("GridSample", "x grid", padding_mode="border"), IMAGES),
     (contrib("DynamicQuantizeMatMul", "x steps units zeros qkv_bias"), TOKENS),
     (
@@ -91,6 +99,15 @@ FUSED = [
 @pytest.mark.parametrize(("nodes", "x"), FUSED)
 def test_a_fused_operator_gives_onnx_runtimes_values(nodes, x, tmp_path):
     assert_runs_and_is_saved(model_of(nodes, x), x, tmp_path)
+
+
+@pytest.mark.parametrize(("bits", "inputs"), [(4, "x w scales"), (4, "x w scales zeros - b"), (8, "x w scales zeros")])
+def test_packed_weights_give_onnx_runtimes_values(bits, inputs, tmp_path):
+    x, draw = normal(2, 5, 40), partial(np.random.default_rng(0).integers, 256, dtype=np.uint8)
+    stored = {"w": draw(size=(6, 3, 2 * bits)), "zeros": draw(size=(6, -(-3 * bits // 8)))}  # the third block is short
+    product = contrib("MatMulNBits", inputs, K=40, N=6, bits=bits, block_size=16)
+    model = model_of(product, x, stored=stored | {"scales": normal(6, 3), "b": normal(6)})
+    assert_runs_and_is_saved(model, x, tmp_path)
 
 
 class Hybrid(torch.nn.Module):
@@ -142,16 +159,18 @@ class TestWhatTheToolsWrite:
         gradients = ac.Session(model).gradients(IMAGES, loss=lambda y, _: y.sum())[1]
         assert sum(each.size for each in gradients.values()) == sum(each.numel() for each in module.parameters())
 
-    def test_an_optimized_quantized_file_with_its_channels_last_runs(self, tmp_path):
-        nn, path = torch.nn, tmp_path / "quantized.onnx"
-        layers = nn.Conv2d(3, 8, 3), nn.MaxPool2d(2, 1), nn.Conv2d(8, 8, 1), nn.AvgPool2d(2, 1), nn.Conv2d(8, 4, 1)
-        module, batches = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)), iter([{"x": IMAGES}])
+    @pytest.mark.parametrize("x", [TOKENS[:, :3], IMAGES], ids=["signals", "images"])
+    def test_an_optimized_quantized_file_with_its_channels_last_runs(self, x, tmp_path):
+        kinds, path = ("Conv", "MaxPool", "AvgPool", "AdaptiveAvgPool"), tmp_path / "quantized.onnx"
+        conv, largest, mean, whole = (getattr(torch.nn, f"{kind}{x.ndim - 2}d") for kind in kinds)
+        module = torch.nn.Sequential(conv(3, 8, 3), largest(2, 1), conv(8, 8, 1), mean(2, 1), conv(8, 4, 1), whole(1))
+        batches = iter([{"x": x}])
         reader = type("Reader", (), {"get_next": lambda self: next(batches, None)})()
         types = dict.fromkeys(("activation_type", "weight_type"), quantization.QuantType.QUInt8)
-        quantization.quantize_static(exported(module, IMAGES, tmp_path / "model.onnx"), path, reader, **types)
+        quantization.quantize_static(exported(module, x, tmp_path / "model.onnx"), path, reader, **types)
         model = optimized(path, Level.ORT_ENABLE_ALL)
         assert operators(model) >= {"NhwcMaxPool", "QLinearAveragePool", "QLinearConv", "QLinearGlobalAveragePool"}
-        assert_runs_and_is_saved(model, IMAGES, tmp_path, 1.5 / 255)  # a tie may round the other way
+        assert_runs_and_is_saved(model, x, tmp_path, 1.5 / 255)  # a tie may round the other way
 
     @pytest.mark.parametrize("per_channel", [False, True])
     def test_a_dynamically_quantized_lstm_is_within_the_rounding_of_its_state(self, per_channel, tmp_path):

@@ -85,6 +85,8 @@ def einsum(*inputs: Edge, equation: str) -> Edge:
                 raise refusal
     if len(set(result)) < len(result) or not set(result) <= {label for labels in labelled for label in labels}:
         raise refusal
+    if len(inputs) == 1 and sorted(labelled[0]) == sorted(result):  # as a Transpose, so that two of them cancel
+        return permute(inputs[0], [labelled[0].index(label) for label in result])
 
     operands = []
     for x, labels in zip(inputs, labelled, strict=True):  # with no axes of size 1, nothing needs to broadcast

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ....errors import ModelError
-from ....graph import DType, Edge, as_edge
+from ....graph import Array, Constant, DType, Edge, as_edge
 from ...network import Call, Names, Network
 from ..support import refused
 
@@ -48,6 +48,11 @@ class Builder:
         name = self._names.fresh(f"{self.call.name}/constant")
         self._stored[name] = as_edge(value, dtype)
         return name
+
+    def values(self, name: str) -> Array | None:
+        """None unless the file stores them."""
+        edge = self._stored.get(name)
+        return edge.array if isinstance(edge, Constant) else None
 
     def plus(self, x: str, optional: str) -> str:
         return self("Add", x, optional) if optional else x

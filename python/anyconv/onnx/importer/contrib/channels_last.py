@@ -8,10 +8,13 @@ from .builder import Builder, Ints, UnsupportedFormError, decomposes
 
 
 def _moved(b: Builder, op: str, *operands: str, channels_last: int, **attrs: Any) -> str:
+    """The kernel tells the rank. Without one, Einsum moves the axes, since it need not know their number."""
     x, *inputs = operands
     if not channels_last:
         return b(op, x, *inputs, **attrs)
-    last = 1 + (len(attrs.get("kernel_shape", ())) or 2)
+    if not attrs.get("kernel_shape"):
+        return b("Einsum", b(op, b("Einsum", x, equation="n...c->nc..."), *inputs, **attrs), equation="nc...->n...c")
+    last = 1 + len(attrs["kernel_shape"])
     y = b(op, b("Transpose", x, perm=[0, last, *range(1, last)]), *inputs, **attrs)
     return b("Transpose", y, perm=[0, *range(2, last + 1), 1])
 
@@ -37,6 +40,8 @@ def quantized_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> str:
+    if not kernel_shape and (filters := b.values(weight)) is not None:
+        kernel_shape = list(filters.shape[2:])
     inputs = x, x_scale, x_zero, weight, weight_scale, weight_zero, y_scale, y_zero, bias
     window = {"auto_pad": auto_pad, "dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
     return _moved(b, "QLinearConv", *inputs, channels_last=channels_last, group=group, strides=strides, **window)

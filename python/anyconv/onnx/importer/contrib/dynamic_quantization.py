@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ....graph import FLOAT
 from .builder import Builder, Floats, decomposes
-from .fused import in_three, multi_head_attention
 
 
 @decomposes("com.microsoft.MatMulIntegerToFloat")
@@ -22,30 +20,6 @@ def matmul_to_float(
 def dynamic_matmul(b: Builder, x: str, weight: str, scale: str, zero: str = "", bias: str = "") -> str:
     steps, x_scale, x_zero = b.several(3, "DynamicQuantizeLinear", x)
     return matmul_to_float(b, steps, weight, x_scale, scale, x_zero, zero, bias)
-
-
-@decomposes("com.microsoft.QAttention")
-def quantized_attention(
-    b: Builder,
-    x: str,
-    weight: str,
-    bias: str,
-    x_scale: str,
-    weight_scale: str,
-    mask: str = "",
-    x_zero: str = "",
-    zero: str = "",
-    *,
-    num_heads: int,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
-    unidirectional: int = 0,
-) -> str:
-    query, key, value = in_three(b, matmul_to_float(b, x, weight, x_scale, weight_scale, x_zero, zero, bias))
-    options: dict[str, Any] = {"scale": scale, "mask_filter_value": mask_filter_value}
-    return multi_head_attention(
-        b, query, key, value, "", mask, num_heads=num_heads, unidirectional=unidirectional, **options
-    )
 
 
 def _recurrent_weight(b: Builder, weight: str, scale: str, zero: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from ....graph import FLOAT
 from .builder import Builder, Floats, Ints, UnsupportedFormError, decomposes
 from .retired import parametric_softplus, scaled_tanh
 
@@ -142,72 +141,6 @@ def skip_rms_norm(
 ) -> tuple[str, ...]:
     total = b("Add", b.plus(x, bias), skip)
     return rms_norm(b, total, scale, epsilon=epsilon), "", "", total
-
-
-def in_three(b: Builder, x: str, sizes: Ints = ()) -> tuple[str, ...]:
-    """The queries, keys and values that lie side by side."""
-    b.require(len(sizes) in (0, 3), "three sizes or none")
-    return b.several(3, "Split", x, list(sizes) or "", axis=-1, num_outputs=None if sizes else 3)
-
-
-@decomposes("com.microsoft.MultiHeadAttention")
-def multi_head_attention(
-    b: Builder,
-    query: str,
-    key: str,
-    value: str,
-    bias: str = "",
-    key_padding_mask: str = "",
-    attention_bias: str = "",
-    *,
-    num_heads: int,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
-    unidirectional: int = 0,
-) -> str:
-    """Of (batch, tokens, features), with a mask of (batch, keys). Einsum refuses any other rank, which means another
-    layout."""
-    if unidirectional:
-        raise UnsupportedFormError("unidirectional=1")
-    b.require(num_heads > 0, "at least one head")
-    parts = [b("Einsum", x, equation="btf->btf") for x in (query, key, value)]
-    if bias:
-        sizes = b("Concat", *(b("Shape", x, start=2) for x in parts), axis=0)
-        parts = list(map(b.plus, parts, b.several(3, "Split", bias, sizes)))
-    query, key, value = (b("Reshape", x, [0, 0, num_heads, -1]) for x in parts)
-    scores = b("MatMul", b("Transpose", query, perm=[0, 2, 1, 3]), b("Transpose", key, perm=[0, 2, 3, 1]))
-    depth = b("Cast", b("Shape", query, start=3), to=FLOAT)
-    scores = b.plus(b("Mul", scores, scale) if scale else b("Div", scores, b("Sqrt", depth)), attention_bias)
-    if key_padding_mask:
-        is_kept = b("Greater", b("Einsum", b("Cast", key_padding_mask, to=FLOAT), equation="bk->bk"), 0.0)
-        scores = b("Add", scores, b("Unsqueeze", b("Where", is_kept, 0.0, mask_filter_value), [1, 2]))
-    mixed = b("MatMul", b("Softmax", scores, axis=-1), b("Transpose", value, perm=[0, 2, 1, 3]))
-    return b("Reshape", b("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
-
-
-@decomposes("com.microsoft.Attention")
-def attention(
-    b: Builder,
-    x: str,
-    weight: str,
-    bias: str = "",
-    mask: str = "",
-    past: str = "",
-    attention_bias: str = "",
-    *,
-    num_heads: int,
-    qkv_hidden_sizes: Ints = (),
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
-    unidirectional: int = 0,
-) -> str:
-    if past:
-        raise UnsupportedFormError("a past state")
-    query, key, value = in_three(b, b.plus(b("MatMul", x, weight), bias), qkv_hidden_sizes)
-    options = {"scale": scale, "mask_filter_value": mask_filter_value}
-    return multi_head_attention(
-        b, query, key, value, "", mask, attention_bias, num_heads=num_heads, unidirectional=unidirectional, **options
-    )
 
 
 @decomposes("com.microsoft.GridSample")
