@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import anyconv as ac
+from anyconv.cli.splits import split
 from anyconv.system.files import atomic_write
 from anyconv.training.checkpoints import checkpoint
 
@@ -88,8 +89,7 @@ def test_an_existing_split_is_kept_and_a_wrecked_backbone_gives_way_to_the_probe
     np.testing.assert_array_equal(ac.load("mine.onnx").state_dict()["backbone.mix.weight"].squeeze(), np.eye(3))
 
 
-@pytest.mark.parametrize("layout", ["{kind}/{name}", "{part}/{kind}/{name}", "{kind}/{part}/{name}"])
-def test_a_folder_with_masks_gives_a_segmenter_whose_masks_run_writes(anyconv, layout):
+def write_masked(layout):
     random, truths = np.random.default_rng(0), {}
     for index in range(10):
         (top, left), mask = random.integers(0, 20, 2), np.zeros((40, 48), np.uint8)
@@ -100,6 +100,18 @@ def test_a_folder_with_masks_gives_a_segmenter_whose_masks_run_writes(anyconv, l
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(array.astype(np.uint8)).save(path)
         truths[f"{index}.png"] = mask
+    return truths
+
+
+@pytest.mark.parametrize("layout", ["{part}/{kind}/{name}", "{kind}/{part}/{name}"])
+def test_a_split_may_hold_the_images_and_masks_or_lie_inside_them(anyconv, layout):
+    write_masked(layout)
+    training, validation, _ = split(Path("data"), None, 0.5, np.random.default_rng(0))
+    assert (len(training.indices), [path.name for path in validation.folder._paths]) == (8, ["0.BMP", "1.BMP"])
+
+
+def test_a_folder_with_masks_gives_a_segmenter_whose_masks_run_writes(anyconv):
+    truths = write_masked("{kind}/{name}")
     backbone = ac.Sequential(ac.layers.Conv2d(3, 8, 3, 2, 1), ac.layers.ReLU(), ac.layers.Conv2d(8, 8, 3, 2, 1))
     ac.save(backbone, "start.onnx", input_shapes=[("batch", 3, 24, 24)])
     done = anyconv(
@@ -107,12 +119,11 @@ def test_a_folder_with_masks_gives_a_segmenter_whose_masks_run_writes(anyconv, l
     )
     assert (done.json["classes"], done.json["held_out"], done.json["iou"] > 0.85) == (["0", "255"], 2, True)
 
-    images = path.parents[0].as_posix().replace("masks", "images")
-    written = anyconv("run", "mine.onnx", images, "-o", "found", "--json").json["pictures"]
-    assert len(written) >= 8
+    written = anyconv("run", "mine.onnx", "data/images", "-o", "found", "--json").json["pictures"]
+    assert len(written) == 10
     for each in written:
         assert (np.asarray(Image.open(each["mask"])) == truths[Path(each["mask"]).name]).mean() > 0.93
-    path.unlink()
+    Path("data/masks/9.png").unlink()
     anyconv("train", "data", "-o", "other.onnx", "--model", "start.onnx").assert_refused("9.BMP")
 
 
