@@ -54,6 +54,21 @@ def test_attention_is_saved_for_any_number_of_tokens(name, tmp_path):
     assert_close(runtime(path)(*QKV), FORMS[name](THEIRS.F, *(torch.tensor(x).double() for x in QKV)))
 
 
+@pytest.mark.usefixtures("_blocks")
+def test_a_causal_query_before_the_first_key_that_counts_gives_zeros(tmp_path):
+    def padded(F, q, k, v):
+        counts = k[:, :1, None, :, 0] > 0.5
+        if F is ac.ops:
+            return F.scaled_dot_product_attention(q, k, v, counts, is_causal=True)
+        return F.scaled_dot_product_attention(q, k, v, counts & torch.ones(7, 9, dtype=torch.bool).tril())
+
+    session = check(of_function(padded), *QKV)
+    y = session.run(*QKV)
+    assert 0 < (y == 0).mean() < 1
+    shapes = [("batch", 4, "queries", 8), ("batch", 4, "keys", 8), ("batch", 4, "keys", 5)]
+    assert_close(runtime(saved(session.model, tmp_path, input_shapes=shapes))(*QKV), y)
+
+
 def shifted_windows(F, q, k, v):
     """As Swin writes it: a bias for each head, and in another shape a mask for each window."""
     scores = q * 0.3 @ k.transpose(-2, -1) + v[0, :, :7, :1] * v[0, :, None, :, 1]
@@ -99,17 +114,25 @@ def test_onnxs_attention_runs_and_is_saved(options, tmp_path):
         assert_close(run(q, k, v), runtime(model)(q, k, v))
 
 
-def arena_bytes(tokens, is_causal, loss):
-    model = of_function(lambda F, x: F.scaled_dot_product_attention(*layer(x).chunk(3, -1), is_causal=is_causal))(OURS)
+def arena_bytes(tokens, is_causal, is_padded, loss):
+    def attended(F, x):
+        mask = x[:, :, None, :, 0] > 0 if is_padded else None
+        return F.scaled_dot_product_attention(*layer(x).chunk(3, -1), mask, is_causal=is_causal)
+
+    model = of_function(attended)(OURS)
     model.layer = layer = ac.layers.Linear(16, 48)
     x = np.broadcast_to(np.float32(0), (1, 4, tokens, 16))
     plan, _ = ac.Session(model)._plan((x, x) if loss else (x,), loss, None)
     return sum(nbytes for _, nbytes in plan.executable.arenas) + sum(each.nbytes for each in plan.weight_cache.buffers)
 
 
-@pytest.mark.parametrize(("is_causal", "loss"), [(False, None), (True, None), (True, ac.losses.MSE())])
-def test_memory_grows_linearly_in_the_tokens(is_causal, loss):
-    assert arena_bytes(10_000, is_causal, loss) < 10 * arena_bytes(1000, is_causal, loss)
+@pytest.mark.parametrize(
+    "form",
+    [(False, False, None), (True, True, None), (True, False, ac.losses.MSE())],
+    ids=["plain", "padded", "training"],
+)
+def test_memory_grows_linearly_in_the_tokens(form):
+    assert arena_bytes(10_000, *form) < 10 * arena_bytes(1000, *form)
 
 
 def test_dropout_zeroes_weights_and_scales_the_others():

@@ -35,6 +35,16 @@ def _require_attention(query: Edge, key: Edge, value: Edge) -> None:
         )
 
 
+def _sees_no_key(mask: Edge, scores: Edge, is_causal: bool) -> Edge:
+    """For each query. It takes no more memory than the mask, which for padding has one row."""
+    bias = call("Where", mask, 0.0, -math.inf) if mask.dtype == BOOL else mask.detach()
+    if not is_causal:
+        return (bias.amax(-1, keepdim=True) if bias.ndim else bias) <= -math.inf
+    queries, keys = (call("Cast", call("Range", 0, size, 1), to=FLOAT) for size in scores.shape[-2:])
+    first_seen = call("Where", bias <= -math.inf, math.inf, keys).amin(-1, keepdim=True)
+    return queries[:, None] < first_seen
+
+
 def attend(
     query: Edge,
     key: Edge,
@@ -56,11 +66,9 @@ def attend(
         raise shape_error(
             f"needs a bool or float mask that broadcasts to the scores' shape {scores.shape}, got {mask}."
         )
-    bias = call("Where", mask, 0.0, -math.inf) if mask.dtype == BOOL else mask
-    if is_causal:
-        bias = call("CausalMask", call("Expand", bias, scores.shape[-2:]))
-    is_blind = (bias.detach().amax(-1, keepdim=True) if bias.ndim else bias) <= -math.inf
-    scores = call("Where", mask, scores, -math.inf) if mask.dtype == BOOL and not is_causal else scores + bias
+    is_blind = _sees_no_key(mask, scores, is_causal)
+    scores = call("Where", mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
+    scores = call("CausalMask", scores) if is_causal else scores
     weights = drop(call("Softmax", call("Where", is_blind, 0.0, scores), axis=-1))
     return call("Where", is_blind, 0.0, weights @ value), call("Where", is_blind, 0.0, weights)
 
