@@ -94,7 +94,7 @@ def test_saving_frees_the_sizes_that_a_fully_convolutional_file_declares(tmp_pat
     model, x = ac.load(file((10, 3, 32, 32))), normal(3, 3, 9, 14)
     for shape in (("batch", 3, "height", "width"), x.shape):
         assert_close(ac.Session(saved(model, tmp_path, input_shapes=[shape])).run(x), runtime(file(x.shape))(x))
-    with pytest.raises(ac.ShapeError, match=r"\(10, 3, 32, 32\)"):
+    with pytest.raises(ac.ShapeError, match=r"\(10, 3, 32, 32\).*`input_shapes` frees"):
         ac.Session(model).run(x)
 
 

@@ -252,7 +252,9 @@ def test_a_classifier_that_ends_in_a_map_of_labels_runs_once_it_is_cut():
     file.graph.output[1].type.tensor_type.elem_type = onnx.TensorProto.STRING
     model = ac.load(file)
     assert_close(ac.Session(model.cut(["scores"])).run([[0, np.log(3)]]), np.float32([[0.25, 0.75]]))
-    with pytest.raises(ac.UnsupportedError, match=r'(?s)`cut`.*initializer of string: "names".*ZipMap: "zip"'):
+    with pytest.raises(
+        ac.UnsupportedError, match=r'(?s)`cut`.* ends in "scores", "best"\..*of string: "names".*ZipMap: "zip"'
+    ):
         ac.Session(model)
 
 

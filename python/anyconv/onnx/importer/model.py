@@ -160,6 +160,8 @@ def accept_input(port: Port, edge: Edge) -> Edge:
             "It looks like one HWC image: use x.transpose(2, 0, 1)[None].": (1, *shape[-1:], *shape[:-1]),
         }
         hint = next((f" {guess}" for guess, fixed in guesses.items() if _fits(port.shape, fixed)), "")
+        if not hint and len(shape) == len(port.shape) and port.shape[1:2] == shape[1:2]:
+            hint = " If its layers take other sizes, `ac.save` with `input_shapes` frees the declared ones."
         wanted = ", ".join(
             "batch" if (axis, size) == (0, 1) else str(size or "?") for axis, size in enumerate(port.shape)
         )

@@ -62,10 +62,21 @@ def require_supported(network: Network, *, in_branches: bool = False) -> None:
         for call in _refusals(network.calls, in_branches=True):
             missing[call.attrs["feature"]].append(call.name)
         lines = "".join(f"\n  {feature}: {some(nodes)}" for feature, nodes in sorted(missing.items()))
+        names = _last_supported(network)
+        cure = f"; `cut` gives the part before them, which ends in {some(names)}" if names else ""
         raise UnsupportedError(
-            "The model needs operators that are not supported; `cut` gives the part before them. They are, with their "
-            f"nodes:{lines}"
+            f"The model needs operators that are not supported{cure}. They are, with their nodes:{lines}"
         )
+
+
+def _last_supported(network: Network) -> list[str]:
+    """The tensors that can be computed, and that a call reads which cannot."""
+    computed, lost, found = set[str](), set[str](), list[str]()
+    for call in network.calls:
+        is_lost = any(_refusals([call], in_branches=False)) or not lost.isdisjoint(call.inputs)
+        found += [name for name in call.inputs if is_lost and name in computed]
+        (lost if is_lost else computed).update(filter(None, call.outputs))
+    return list(dict.fromkeys(found))
 
 
 def require_some_support(network: Network) -> None:

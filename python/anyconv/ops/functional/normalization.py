@@ -87,7 +87,10 @@ def batch_norm_training(
         scale, shift, *_ = per_channel(x, scale, shift, *running)
         count = math.prod(x.shape[axis] for axis in axes)
         if count < 2:
-            raise shape_error(f"needs more than one value for each channel to train, got shape {x.shape}.")
+            raise shape_error(
+                f"needs more than one value for each channel to train, got shape {x.shape}. Give each batch at least "
+                "two samples."
+            )
         y, mean, variance = NORMALIZE.apply(x, scale, shift, axes=axes, epsilon=eps)
         unbiased = variance * (count / (count - 1))
         return y, moved(running_mean, mean), moved(running_var, unbiased)
