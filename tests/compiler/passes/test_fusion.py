@@ -87,3 +87,15 @@ def random_wiring(seed):
 def test_random_graphs_match_pytorch(place):
     for seed in place.cases(12):
         check(wired(random_wiring(seed)), X, place=place)
+
+
+def test_a_product_joins_its_sum_where_it_cannot_be_the_convolutions_epilogue():
+    def twice(m, F, x):
+        y = m.b(x)
+        return (y * x).sum((2, 3), keepdim=True) + y
+
+    assert [(row.op, row.fused) for row in work(check(wired(twice), X))] == [
+        ("conv", ()),
+        ("mul", ("sum",)),
+        ("add", ()),
+    ]

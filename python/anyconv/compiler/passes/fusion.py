@@ -12,6 +12,7 @@ from ...ops.primitives.program import MAX_INSTRUCTIONS, MAX_OPERANDS
 from ...ops.primitives.reduction import MAX, SUM
 from ...ops.primitives.scalar import CAST, REMAINDER, Function, single_value
 from ...ops.primitives.scan import LOOP_END, LOOP_START
+from ...ops.primitives.views import PERMUTE, RESHAPE
 from .epilogues import GEMMS
 
 _REDUCTIONS: dict[Primitive, Literal["sum", "max"]] = {SUM: "sum", MAX: "max"}
@@ -100,16 +101,29 @@ def _leaves(graph: Graph, node: Node, group: _Group, groups: Mapping[Node, _Grou
 
 
 def _after_gemms(graph: Graph) -> set[Node]:
-    """The functions that could be a GEMM's epilogue.
+    """The functions that could be a GEMM's epilogue, perhaps behind a view.
 
     That costs no pass at all, so they stay out of groups that cannot be one: those that reduce, or store two values.
     """
+    positions = {node: position for position, node in enumerate(graph.nodes)}
     found: set[Node] = set()
-    for node in graph.nodes:
-        if node.op in GEMMS or node in found:
-            readers = graph.next(node.output)
-            if all(isinstance(reader.op, Function) and reader.output.shape == node.output.shape for reader in readers):
-                found.update(readers)
+    for gemm in (node for node in graph.nodes if node.op in GEMMS):
+        view = graph.only_reader(gemm.output)
+        result = view.output if view and view.op in (RESHAPE, PERMUTE) else gemm.output
+        pending, functions = set(graph.next(result)), list[Node]()
+        while pending and len(functions) < MAX_INSTRUCTIONS:
+            node = min(pending, key=positions.__getitem__)
+            if not isinstance(node.op, Function) or node.output.shape != result.shape:
+                break
+            functions.append(node)
+            pending.remove(node)
+            if not pending:  # so an epilogue could end here: no earlier value is read again
+                is_known = node in found
+                found.update(functions)
+                if is_known:
+                    break
+                functions = []
+            pending.update(graph.next(node.output))
     return found
 
 

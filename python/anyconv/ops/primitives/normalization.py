@@ -23,9 +23,8 @@ def _pooled(means: Edge, groups: int) -> Edge:
     return reshape(broadcast(SUM(reshape(means, split), axes=(2,)), split) / split[2], means.shape)
 
 
-def _mean(x: Edge, axes: Axes, groups: int = 0) -> Edge:
-    mean = SUM(x, axes=axes) / _count(x, axes)
-    return _pooled(mean, groups) if groups else mean
+def _mean(x: Edge, axes: Axes) -> Edge:
+    return SUM(x, axes=axes) / _count(x, axes)
 
 
 def _statistics(x: Edge, *, axes: Axes) -> list[Spec]:
@@ -71,8 +70,9 @@ def _normalize_vjp(node: Node, grad: Edge, *unused: Edge | None) -> list[Edge]:
         offset, slope, factor = total / _count(x, axes), along * inverse / _count(x, axes), scale * inverse
         return [(grad - offset - (x - mean) * slope) * factor, sum_to(along, scale.shape), sum_to(total, bias.shape)]
     parameter_grads = [sum_to(grad * (x - mean) * inverse, scale.shape), sum_to(grad, bias.shape)]
-    offset = _mean(grad * scale, axes, groups)
-    slope = _mean(grad * scale * (x - mean), axes, groups) * inverse * inverse
+    sums = SUM(grad * scale, axes=axes), SUM(grad * scale * (x - mean), axes=axes)  # side by side, so that they fuse
+    offset, along = (_pooled(total / _count(x, axes), groups) if groups else total / _count(x, axes) for total in sums)
+    slope = along * inverse * inverse
     return [(grad * scale - offset - (x - mean) * slope) * inverse, *parameter_grads]
 
 
