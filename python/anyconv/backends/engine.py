@@ -99,6 +99,7 @@ class Engine(ABC):
     implementations: Mapping[Primitive, Sequence[Implementation]]
     copy_backend: BackendType  # whose kernel `copy` is
     verifier: Verifier | None = None  # for an engine whose kernels are compiled on the user's machine
+    recomputes: bool = False  # whether a few element-wise functions cost less than storing their result
 
     @abstractmethod
     def copy(self, source: View, destination: View) -> Hashable:

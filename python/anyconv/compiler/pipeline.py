@@ -26,6 +26,7 @@ from .lowering import weight_subgraph
 from .lowering.emission import Emitter
 from .lowering.layout import LayoutPlanner
 from .lowering.loops import LoopEmitter
+from .lowering.packs import batch_packs, share_packs
 from .lowering.selection import Choice, Placement, select
 from .lowering.sparsity import SparseWeights
 from .lowering.step_merging import merge_steps
@@ -34,6 +35,7 @@ from .passes.epilogues import expose_epilogues
 from .passes.fusion import fuse
 from .passes.int8 import lower_to_integers
 from .passes.precision import assign_storage_types, for_gradients
+from .passes.rematerialization import rematerialize
 from .passes.rewriting import expand
 from .verification.verifier import Verification
 
@@ -47,7 +49,7 @@ def _compile(computation: Computation, placement: Placement) -> Plan:
     weights = _shared_weight_subgraph(on_weights, placement, engines)
 
     # Graph to graph.
-    graph = expand(graph, placement.runs_whole)
+    graph = _expanded(graph, placement)
     graph = fuse(graph, graph.static_edges(changing, on_weights.outputs))
     graph = expose_epilogues(graph)
     static = graph.static_edges(changing, on_weights.outputs)
@@ -71,7 +73,7 @@ def _compile(computation: Computation, placement: Placement) -> Plan:
     # Steps to an executable: hoist the weights' steps, merge neighbours, pack the arenas and link.
     trained = {buffer for buffer, source in planner.sources.items() if source in changing}
     weight_cache = WeightCache(planner.entries, planner.sources, {*external, *trained})
-    entries = merge_steps(weight_cache.remaining)
+    entries = merge_steps(batch_packs(share_packs(weight_cache.remaining)))
     return Plan(
         executable=Executable(entries, weight_cache.buffers, external, slots + len(saved.blocks)),
         weight_cache=weight_cache,
@@ -93,6 +95,11 @@ def _with_integers(computation: Computation, placement: Placement) -> Sequence[N
     if computation.has_gradients or not placement.runs_integers:
         return computation.nodes
     return lower_to_integers(computation.nodes, computation.results, computation.changing)
+
+
+def _expanded(graph: Graph, placement: Placement) -> Graph:
+    graph = expand(graph, placement.runs_whole)
+    return rematerialize(graph) if placement.engine(placement.targets[0]).recomputes else graph
 
 
 def _overflow_check(
@@ -123,7 +130,7 @@ def placement_for(computation: Computation, placement: Placement) -> Placement:
 def choose(computation: Computation, placement: Placement) -> tuple[Graph, Container[Edge], dict[Node, Choice]]:
     """Selection alone, as for dense weights: the graph that backends see, its static edges, and who computes what."""
     placement, changing = placement_for(computation, placement), computation.changing
-    graph = expand(Graph(_with_integers(computation, placement), computation.results), placement.runs_whole)
+    graph = _expanded(Graph(_with_integers(computation, placement), computation.results), placement)
     graph = expose_epilogues(fuse(graph, graph.static_edges(changing)))
     static = graph.static_edges(changing)
     return graph, static, select(graph, static, placement)

@@ -99,6 +99,7 @@ def _following(node: Node, old: Shape, new: Shape) -> tuple[list[Shape], dict[st
 def _resized(nodes: Sequence[Node], static: Container[Edge], scale: _Scale | None) -> Miniature | None:
     originals: dict[Edge, Edge] = {}
     results: dict[Edge, Edge] = {}
+    leaves: dict[tuple[Edge, Shape], Edge] = {}  # a kernel reads once what two of its nodes share
     resized: list[Node] = []
     for node in nodes:
         if scale is None:
@@ -110,7 +111,10 @@ def _resized(nodes: Sequence[Node], static: Container[Edge], scale: _Scale | Non
         else:
             return None
         pairs = zip(node.inputs, shapes, strict=False)  # there may be no bias
-        inputs = [results[edge] if edge in results else Edge(shape, edge.dtype) for edge, shape in pairs]
+        inputs = [
+            results[edge] if edge in results else leaves.setdefault((edge, shape), Edge(shape, edge.dtype))
+            for edge, shape in pairs
+        ]
         specs = node.op.infer(*inputs, **attrs)
         outputs = [Edge(*spec) for spec in (specs if isinstance(specs, list) else [specs])]
         results.update(zip(node.outputs, outputs, strict=True))
