@@ -1,6 +1,7 @@
 """Times inference and training on a GPU beside PyTorch with cuDNN, and checks that they agree.
 
 A row's name has the work, anyconv's precision and the batch size, and then PyTorch's precision if that differs.
+Errors are in relative L2 from PyTorch's float32 result: of the logits, or of a training step's update.
 
 Each engine lives in its own process, and they take turns. Start-up is timed too: from importing pyopencl to the first
 result, in a new process, with empty caches and then with full ones.
@@ -22,11 +23,13 @@ import numpy as np
 
 from command_line import add_record_option
 from gpu_engines import (
+    EXPORTED,
     Case,
     Loaded,
     Result,
     anyconv_model,
     driver_version,
+    float32_result,
     load_anyconv,
     load_torch,
     torch_setup,
@@ -35,7 +38,7 @@ from gpu_engines import (
 from results import Recorder, Row, comparison
 from turns import new_process, take_turns_in
 
-NETWORKS = ("resnet50", "resnet18", "mobilenet_v2")
+NETWORKS = ("resnet50", "resnet18", "mobilenet_v2", *EXPORTED)
 SAME_PRECISION = {
     f"{work}-{precision}-{batch}": (work, precision, batch, precision)
     for work, precision, batch in [
@@ -61,24 +64,22 @@ ROWS = SAME_PRECISION | {
         ("training", "tf32", 64, "bf16"),
     ]
 }
-# By PyTorch's precision, which is never the higher one. A network with random weights amplifies rounding errors.
-# Of the largest logit. Tensor cores may truncate to tf32. bf16's is not measured: it is fp16's, for three bits fewer.
-LOGIT_TOLERANCES = {"fp32": 1e-3, "tf32": 0.25, "fp16": 1e-1, "bf16": 8e-1}
-LOSS_TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "bf16": 5e-2}
-# Of a step's update, in relative L2. Rounding flips some ReLUs, and that moves a deep network's gradients.
-# In tf32 it moves PyTorch's own by more than half, so there the difference is only shown.
-UPDATE_TOLERANCE = 0.1
+# anyconv's error may be twice PyTorch's own at that precision, but always the first of these and never over the second.
+# Even in float32 rounding flips some ReLUs, and that moves a deep network's gradients.
+LOGIT_TOLERANCES = 1e-3, 0.1
+UPDATE_TOLERANCES = 0.1, 0.5
+LOSS_TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "bf16": 1e-2}
 
 
-def differences(ours: Result, theirs: Result, precision: str) -> tuple[str, bool]:
-    """The columns of the table, and whether rounding explains them."""
-    difference = float(np.abs(ours.values - theirs.values).max() / np.abs(theirs.values).max())
-    text = f"{difference:>12.1e}"
-    if ours.update is None or theirs.update is None:
-        return text, difference <= LOGIT_TOLERANCES[precision]
-    agree = difference <= LOSS_TOLERANCES[precision]
-    difference = float(np.linalg.norm(ours.update - theirs.update) / np.linalg.norm(theirs.update))
-    return f"{text}{difference:>12.1e}", agree and (precision != "fp32" or difference <= UPDATE_TOLERANCE)
+def errors(ours: Result, theirs: Result, exact: Result, precision: str) -> tuple[float, float, bool]:
+    """anyconv's, PyTorch's, and whether rounding explains anyconv's."""
+    found, peer, expected = (each.values if each.update is None else each.update for each in (ours, theirs, exact))
+    own_error, peer_error = (
+        float(np.linalg.norm(each - expected) / np.linalg.norm(expected)) for each in (found, peer)
+    )
+    least, most = LOGIT_TOLERANCES if exact.update is None else UPDATE_TOLERANCES
+    has_loss = exact.update is None or abs(ours.values / exact.values - 1) <= LOSS_TOLERANCES[precision]
+    return own_error, peer_error, bool(has_loss) and own_error <= min(max(2 * peer_error, least), most)
 
 
 def _time_start(case: Case, cache: str) -> tuple[float, float]:
@@ -131,9 +132,7 @@ def main() -> int:
         machine, versions = peer.submit(torch_setup).result()
         versions.append(driver.result())
         print(f"{machine}; {', '.join(versions)}; median milliseconds\n")
-        print(
-            f"{'row':<24}{'network':<14}{'anyconv':>9}{'PyTorch':>9}{'speed-up':>10}{'difference':>12}{'of update':>12}"
-        )
+        print(f"{'row':<24}{'network':<17}{'anyconv':>9}{'PyTorch':>9}{'speed-up':>10}{'error':>10}{'peer error':>12}")
         for row in options.rows:
             ratios, recorder = [], _recorder(row, options, machine, versions)
             for network, path in weights.items():
@@ -143,16 +142,17 @@ def main() -> int:
                     "peer": functools.partial(load_torch, case, options.compile),
                 }
                 ours, theirs = take_turns_in({"own": own, "peer": peer}, contenders, options.rounds).values()
-                columns, is_rounding = differences(ours.result, theirs.result, case.peer_precision)
+                exact = peer.submit(float32_result, case).result()
+                error, peer_error, is_rounding = errors(ours.result, theirs.result, exact, case.precision)
                 agree &= is_rounding
                 ratios.append(theirs.seconds / ours.seconds)
                 times = "".join(f"{1e3 * each.seconds / case.burst:>9.2f}" for each in (ours, theirs))
-                print(f"{row:<24}{network:<14}{times}{ratios[-1]:>9.2f}x{columns}", flush=True)
+                print(f"{row:<24}{network:<17}{times}{ratios[-1]:>9.2f}x{error:>10.1e}{peer_error:>12.1e}", flush=True)
                 if is_rounding:
                     title = "torch.compile" if options.compile else "PyTorch"
                     peers = {f"{title} {case.peer_precision}": theirs.seconds / case.burst}
                     recorder.add(network, comparison(ours.seconds / case.burst, peers))
-            print(f"{row:<24}{'geometric mean':<32}{statistics.geometric_mean(ratios):>9.2f}x\n", flush=True)
+            print(f"{row:<24}{'geometric mean':<35}{statistics.geometric_mean(ratios):>9.2f}x\n", flush=True)
         if not options.no_starts:
             first = options.networks[0]
             recorder = Recorder(options.record, "start-up", f"{first}, fp32, batch 64", machine, None, versions)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import timeit
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,13 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 SGD = {"lr": 1e-3, "momentum": 0.9}
+EXPORTED = ("efficientnet_b0", "convnext_tiny")  # anyconv loads these from PyTorch's ONNX export
+# No dropout, in both engines, whose masks could not be compared.
+_WITHOUT_DROPOUT = {
+    "mobilenet_v2": {"dropout": 0.0},
+    "efficientnet_b0": {"dropout": 0.0, "stochastic_depth_prob": 0.0},
+    "convnext_tiny": {"stochastic_depth_prob": 0.0},
+}
 
 
 @dataclass(frozen=True)
@@ -74,9 +82,11 @@ class Loaded:
 def anyconv_model(case: Case) -> Any:
     import anyconv as ac
 
+    if case.network in EXPORTED:
+        return ac.load(case.weights.with_suffix(".onnx"))
     model = getattr(ac.models, case.network)()
     if case.network == "mobilenet_v2":
-        model.classifier[0].p = 0.0  # in both engines, whose dropout masks could not be compared
+        model.classifier[0].p = 0.0
     model.load_state_dict(case.weights)
     return model
 
@@ -105,20 +115,48 @@ def load_anyconv(case: Case, tune: bool = False, model: Any = None) -> Loaded:
     return Loaded(step, device.queue.finish, result, case.burst)
 
 
-def write_weights(network: str, path: Path) -> None:
-    """Random weights, with BatchNorm statistics that fit them, so that activations keep a realistic size."""
+def _torch_model(network: str, weights: Path | None = None) -> Any:
     import safetensors.torch
-    import torch
     import torchvision
 
+    model = getattr(torchvision.models, network)(**_WITHOUT_DROPOUT.get(network, {}))
+    if weights:
+        model.load_state_dict(safetensors.torch.load_file(weights))
+    return model
+
+
+def _torch_update(case: Case, model: Any) -> Array:
+    return _update(case, {name: tensor.cpu().numpy() for name, tensor in model.state_dict().items()})
+
+
+def write_weights(network: str, path: Path) -> None:
+    """Random weights, with BatchNorm statistics that fit them, so that activations keep a realistic size.
+
+    BatchNorm's biases are about 1. With 0, a deep network amplifies bf16's rounding until no check could fail.
+    """
+    import safetensors.torch
+    import torch
+
     torch.manual_seed(0)
-    model = getattr(torchvision.models, network)()
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
+    model = _torch_model(network)
     with torch.no_grad():
-        model(torch.randn(4, 3, 224, 224))
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or name.endswith("layer_scale"):  # the exporter would tie those that are equal
+                parameter += 0.1 * torch.randn_like(parameter)
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1.0
+                module.bias.add_(1)
+        x = torch.randn(4, 3, 224, 224)
+        model(x)
     safetensors.torch.save_file(model.state_dict(), path)
+    if network in EXPORTED:
+        axes: dict[str, Any] = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # this exporter wrote most of the files in use
+            torch.onnx.export(
+                model.eval(), (x,), path.with_suffix(".onnx"), dynamo=False, do_constant_folding=False, **axes
+            )
 
 
 def _graphed(function: Callable[[], Any], burst: int, update: Callable[[], Array | None] = lambda: None) -> Loaded:
@@ -159,10 +197,7 @@ def _load_torch_in(case: Case, model: Any, memory_format: Any, compiled: bool) -
             optimizer.step()
             return loss
 
-        def update() -> Array:
-            return _update(case, {name: tensor.cpu().numpy() for name, tensor in model.state_dict().items()})
-
-        return _graphed(step, case.burst, update)
+        return _graphed(step, case.burst, lambda: _torch_update(case, model))
     model.requires_grad_(False)
     if case.work == "inference":
         return _graphed(lambda: model(inputs), case.burst)
@@ -177,24 +212,36 @@ def _load_torch_in(case: Case, model: Any, memory_format: Any, compiled: bool) -
 
 def load_torch(case: Case, compiled: bool = False) -> Loaded:
     """With cuDNN's own tuning, the faster memory format, and for inference BatchNorm folded."""
-    import safetensors.torch
     import torch
-    import torchvision
     from torch.fx.experimental.optimization import fuse
 
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = case.peer_precision != "fp32"
     torch.backends.cuda.matmul.allow_tf32 = case.precision == "tf32"
-    model = getattr(torchvision.models, case.network)()
-    model.load_state_dict(safetensors.torch.load_file(case.weights))
-    if case.network == "mobilenet_v2":
-        model.classifier[0].p = 0.0
+    model = _torch_model(case.network, case.weights)
     if case.work != "training":
         model = fuse(model.eval())
     # torch.compile chooses its own layouts.
     formats = [torch.channels_last] if compiled else [torch.contiguous_format, torch.channels_last]
     forms = [_load_torch_in(case, model, form, compiled) for form in formats]
     return min(forms, key=lambda loaded: min(timeit.repeat(loaded, repeat=2, number=1)))
+
+
+def float32_result(case: Case) -> Result:
+    """PyTorch's, with no tensor cores."""
+    import torch
+
+    torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    model, (x, labels) = (
+        _torch_model(case.network, case.weights).cuda(),
+        (torch.from_numpy(a).cuda() for a in case.data),
+    )
+    if case.work != "training":
+        return Result(model.eval().requires_grad_(False)(x).cpu().numpy())
+    loss: Any = torch.nn.functional.cross_entropy(model(x), labels)
+    loss.backward()
+    torch.optim.SGD(model.parameters(), SGD["lr"], SGD["momentum"]).step()
+    return Result(loss.detach().cpu().numpy(), _torch_update(case, model))
 
 
 def torch_setup() -> tuple[str, list[str]]:
