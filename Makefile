@@ -6,7 +6,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 unexport MAKEFLAGS # or Ninja looks for make's job server, and complains
 
 NATIVE_SOURCES := CMakeLists.txt $(shell find cl_kernels csrc -type f)
-FORMATTED = $(shell find cl_kernels csrc tests/native benchmarks/prototypes -name '*.cpp' -o -name '*.h' -o -name '*.cl')
+FORMATTED = $(shell find cl_kernels csrc tests/native -name '*.cpp' -o -name '*.h' -o -name '*.cl')
 
 .PHONY: differential sanitize fuzz long-runs
 .PHONY: demo test test-native test-asan test-tsan test-neon test-nehalem lint format wheel clean
@@ -149,7 +149,7 @@ rapidocr: $(VENV)/.extra-bench
 	$(BIN)/python benchmarks/ocr.py $(ARGS)
 
 bench-gpu: $(VENV)/.built
-	$(BIN)/python -m pip install --quiet torch torchvision
+	$(BIN)/python -m pip install --quiet torch torchvision onnx
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 wheel: $(VENV)/.tools

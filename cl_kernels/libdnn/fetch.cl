@@ -2,7 +2,7 @@
 //
 // The main loop walks K in K-tiles of TILE_DEPTH. An operand is read in vectors of A_WIDTH or B_WIDTH elements, along
 // the depth or along the lines as it lies in memory, so that loads coalesce. A work-item fetches several lines at one
-// depth, so it works out one Place for each K-tile.
+// depth, so it works out one Place for each FETCH. That covers FETCH_DEPTH(X) of a K-tile, which the main loop defines.
 
 #define ITEMS (TILE_ROWS / WORK_ROWS * (TILE_COLUMNS / WORK_COLUMNS))  // of one slice
 #define ROUND_DEPTH (SLICES * TILE_DEPTH)
@@ -21,13 +21,13 @@ typedef struct {
 } Share;
 
 // Work-items that fetch different depths, and lines that one fetch of the whole work-group covers.
-#define DEPTH_ITEMS(X) (X##_ALONG_DEPTH ? TILE_DEPTH / X##_WIDTH : TILE_DEPTH)
+#define DEPTH_ITEMS(X) (X##_ALONG_DEPTH ? FETCH_DEPTH(X) / X##_WIDTH : FETCH_DEPTH(X))
 #define LINE_STEP(X) (ITEMS / DEPTH_ITEMS(X) * LINE_WIDTH(X))
 #define LINE_WIDTH(X) (X##_ALONG_DEPTH ? 1 : X##_WIDTH)
 #define FETCHES(X) ((X##_LINES + LINE_STEP(X) - 1) / LINE_STEP(X))
-#define MY_DEPTH(X) (X##_ALONG_DEPTH ? item % DEPTH_ITEMS(X) * X##_WIDTH : item / (ITEMS / TILE_DEPTH))
+#define MY_DEPTH(X) (X##_ALONG_DEPTH ? item % DEPTH_ITEMS(X) * X##_WIDTH : item / (ITEMS / FETCH_DEPTH(X)))
 #define MY_LINE(X, i) \
-  ((X##_ALONG_DEPTH ? item / DEPTH_ITEMS(X) : item % (ITEMS / TILE_DEPTH) * X##_WIDTH) + (i) * LINE_STEP(X))
+  ((X##_ALONG_DEPTH ? item / DEPTH_ITEMS(X) : item % (ITEMS / FETCH_DEPTH(X)) * X##_WIDTH) + (i) * LINE_STEP(X))
 #define IN_TILE(X, i) (X##_LINES % LINE_STEP(X) == 0 || MY_LINE(X, i) < X##_LINES)
 
 // `order(X, line)` is the line of the tile that goes to a line of the K-tile.

@@ -11,7 +11,7 @@ __kernel TILED void gemm(INPUT(SOURCE_TYPE, a), INPUT(SOURCE_TYPE, b), EPILOGUE_
                          STATISTICS_OUTPUTS const GemmSizes sizes, const Arguments arguments, const Epilogue scalars) {
   LOCAL_MEMORY(k_tiles, (STATISTICS * SHARES + MOMENTS) * TILE_COLUMNS);
   const Tile tile = own_tile(sizes, arguments);
-  float4 sums[WORK_ROWS][WORK_COLUMNS / 4];
+  float4 sums[WORK_ROWS][WORK_COLUMNS / 4] __attribute__((aligned(32)));
   multiply_tile(tile, sizes, START(a), START(b), k_tiles, sums);
 #if SLICES > 1
   if (get_local_id(0) >= ITEMS) return;
@@ -64,7 +64,7 @@ __kernel TILED void gemm(INPUT(SOURCE_TYPE, a), INPUT(SOURCE_TYPE, b), EPILOGUE_
 #endif
 #if STATISTICS
           UNROLL for (int t = 0; t < STATISTICS; ++t) {
-            statistics[t][j / VECTOR] += rows[i] >= 0 ? terms[t] : (floats)(0.0f);
+            if (rows[i] >= 0) statistics[t][j / VECTOR] += terms[t];
           }
 #endif
         }

@@ -11,6 +11,8 @@
 #define PITCH(lines) ((lines) / 4 + 1)
 #define K_TILE_VECTORS(lines) (TILE_DEPTH * PITCH(lines))
 #define LOCAL_VECTORS (2 * (K_TILE_VECTORS(TILE_ROWS) + K_TILE_VECTORS(TILE_COLUMNS)))
+#define LOCAL_ALIGNMENT 128
+#define FETCH_DEPTH(X) TILE_DEPTH
 
 // Stores `width` elements that follow each other along the depth, or else along the lines.
 INLINE void put(__local float4* k_tile, const int lines, int line, int k, float4 value, const int width,

@@ -1,4 +1,4 @@
-// Inline PTX for NVIDIA's tensor cores: cp.async, ldmatrix and mma.sync. This is the only file that is not OpenCL C.
+// Inline PTX for NVIDIA's tensor cores: cp.async, ldmatrix and mma.sync.
 // The 32 work-items of a warp call each function together. tests/backends/opencl/plain_warp.cl emulates them.
 
 #define WARP_SCRATCH 0  // vectors of local memory that these functions need

@@ -23,6 +23,8 @@
 #define STEPS (TILE_DEPTH / MMA_K)
 #define STAGE_VECTORS ((TILE_ROWS + TILE_COLUMNS) * LINE_VECTORS)
 #define LOCAL_VECTORS (STAGES * STAGE_VECTORS + WARP_SCRATCH)
+#define LOCAL_ALIGNMENT 128  // cp.async takes twice as long unless it fills whole lines
+#define FETCH_DEPTH(X) TILE_DEPTH
 
 INLINE uint quad_of(uint g) { return g / 2 + g % 2 * 4; }
 INLINE uint warp_row(uint item) { return item / 32 / COLUMN_WARPS * ROW_BLOCKS * 32; }

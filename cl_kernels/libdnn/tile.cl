@@ -1,16 +1,15 @@
 // A work-group's tile of a batched GEMM, for whichever problem comes before this file (see problem.cl).
 //
-// A work-group computes a TILE_ROWS x TILE_COLUMNS tile in registers, with `accumulate` of main_loop.cl or
-// tensor_core_main_loop.cl. Where tiles are too few to fill the device, K is shared in two ways. Sliced-K: a work-group
+// A work-group computes a TILE_ROWS x TILE_COLUMNS tile in registers, with `accumulate` of one of the main
+// loops. Where tiles are too few to fill the device, K is shared in two ways. Sliced-K: a work-group
 // has several SLICES, which take K-tiles in turn and add their sums at the end. Split-K: several work-groups each write
 // a partial result.
 
 #define TILED __attribute__((reqd_work_group_size(SLICES * ITEMS, 1, 1)))
-// Local memory for the K-tiles, which the kernel then reuses for `count` floats. cp.async takes twice as long unless it
-// fills whole 128-byte lines.
+// Local memory for the K-tiles, which the kernel then reuses for `count` floats.
 #define LOCAL_MEMORY(name, count)                                                                  \
   __local float4 name[SLICES * LOCAL_VECTORS > (count) / 4 ? SLICES * LOCAL_VECTORS : (count) / 4] \
-      __attribute__((aligned(128)))
+      __attribute__((aligned(LOCAL_ALIGNMENT)))
 
 typedef struct {
   int rows, columns;

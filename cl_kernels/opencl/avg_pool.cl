@@ -44,10 +44,11 @@ __kernel void avg_pool_grad(INPUT(GRAD_TYPE, y_grad), OUTPUT(RESULT_TYPE, x_grad
   const Filter filter = filter_of(window);
   floats sum = 0.0f;
   const Candidates rows = candidate_rows(window, at.y), columns = candidate_columns(window, at.x);
-  for (int i = rows.begin; i < rows.end; i += rows.step) {
-    for (int j = columns.begin; j < columns.end; j += columns.step) {
+  for (int r = 0; r < rows.count; ++r) {
+    for (int c = 0; c < columns.count; ++c) {
+      const int i = rows.first + r * rows.step, j = columns.first + c * columns.step;
       const int y = output_y(filter, at.y, i), x = output_x(filter, at.x, j);
-      if (!contains(window.output, y, x)) continue;
+      if (i >= filter.size.y || j >= filter.size.x || !contains(window.output, y, x)) continue;
       const floats grad = LOAD(GRAD_TYPE, START(y_grad) + offset_of(window.output, at.image, y, x) + channel);
       sum += grad / divisor_at(window, y, x, count_pads);
     }

@@ -9,6 +9,7 @@ typedef struct {
   int kept, reduced;        // positions, counting a vector as one
   int lanes;                // work-items that share one kept position; a power of two
   int chunk, chunk_stride;  // reduced positions for each work-group, and elements between their partial results
+  int extent;               // of the REPEATED_LOOP, with all its repeats
   Divisor loops[LOOPS];     // innermost first
   int strides[OPERANDS][LOOPS];
   float constants[CONSTANTS];
@@ -19,22 +20,30 @@ INLINE void decompose(const Map* map, int* positions, int index, const int first
   positions[end - 1] = index;
 }
 
-INLINE int displacement(const Map* map, const int* positions, const int operand) {
+INLINE int displacement(const Map* map, const int* positions, const int operand, const int moves) {
   int sum = 0;
-  UNROLL for (int loop = 0; loop < LOOPS; ++loop) sum += positions[loop] * map->strides[operand][loop];
+  UNROLL for (int loop = 0; loop < LOOPS; ++loop) sum +=
+      moves >> loop & 1 ? positions[loop] * map->strides[operand][loop] : 0;
   return sum;
 }
 
-#define AT(operand) (START(tensor##operand) + displacement(&scalars, positions, operand))
+// `moves` has a bit for each loop along which the operand is not broadcast. So the compiler hoists what is.
+#define AT(operand, moves) (START(tensor##operand) + displacement(&scalars, positions, operand, moves))
 
 #if REDUCTIONS == 0
 
+// A work-item has REPEATS positions, evenly spread along one loop. In place of one past the end it repeats its first.
 __kernel void map(TENSORS const Map scalars) {
   const int index = get_global_id(0);
   if (index >= scalars.kept) return;
   int positions[LOOPS];
   decompose(&scalars, positions, index, 0, LOOPS);
-  PROGRAM
+  const int first = positions[REPEATED_LOOP];
+  UNROLL for (int i = 0; i < REPEATS; ++i) {
+    const int position = first + i * scalars.loops[REPEATED_LOOP].value;
+    positions[REPEATED_LOOP] = i == 0 || position < scalars.extent ? position : first;
+    PROGRAM
+  }
 }
 
 #else
@@ -44,16 +53,22 @@ __kernel void map(TENSORS const Map scalars) {
 
 INLINE floats combine(const int reduction, floats a, floats b) { return IS_MAXIMUM(reduction) ? larger(a, b) : a + b; }
 
-// Vectors that run along a reduced loop hold four parts of one total. Each element becomes the whole.
-#if ALONG_REDUCED && VECTOR == 4
+// Vectors that run along a reduced loop hold parts of one total. Each element becomes the whole.
+#if ALONG_REDUCED && VECTOR > 1
 INLINE floats folded(const int reduction, floats parts) {
+#if VECTOR == 8
+  parts = combine(reduction, parts, parts.s45670123);
+  parts = combine(reduction, parts, parts.s23016745);
+  return combine(reduction, parts, parts.s10325476).s00000000;
+#else
   parts = combine(reduction, parts, parts.zwxy);
   return combine(reduction, parts, parts.yxwz).xxxx;
+#endif
 }
-#define STORE_KEPT(operand, value) AT(operand)[chunk * scalars.chunk_stride] = (value).x
+#define STORE_KEPT(type, at, value) store_##type(at + chunk * scalars.chunk_stride, (value).s0)
 #else
 INLINE floats folded(const int reduction, floats total) { return total; }
-#define STORE_KEPT(operand, value) STORE(float, AT(operand) + chunk * scalars.chunk_stride, value)
+#define STORE_KEPT(type, at, value) STORE(type, at + chunk * scalars.chunk_stride, value)
 #endif
 
 #define TREES (REDUCTIONS % 2 ? 1 : 2)  // reductions that share their barriers
@@ -84,8 +99,8 @@ __kernel void map(TENSORS const Map scalars) {
   UNROLL for (int first = 0; first < REDUCTIONS; first += TREES) {
     UNROLL for (int r = first; r < first + TREES; ++r) shared[r - first][item] = totals[r];
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int step = items / 2; step > 0; step /= 2) {
-      if (lane < step && step < lanes) {
+    for (int step = lanes / 2; step > 0; step /= 2) {
+      if (lane < step) {
         UNROLL for (int r = first; r < first + TREES; ++r) {
           totals[r] = combine(r, totals[r], shared[r - first][item + (ALONG_REDUCED ? step : step * width)]);
           shared[r - first][item] = totals[r];

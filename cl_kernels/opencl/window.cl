@@ -70,21 +70,20 @@ INLINE int output_x(Filter filter, int x, int tap) {
 }
 
 typedef struct {
-  int begin, end, step;
+  int first, count, step;
 } Candidates;
 
 // The taps of one axis that may read an input position; `padded` is that plus the padding. A large window has far fewer
-// of them than taps. A specialised one is small, and tries them all so that its loops unroll.
+// of them than taps. A specialised one has a constant count, so that its loops unroll, and the last may lie past its
+// end.
 INLINE Candidates candidates_of(int padded, int outputs, int size, int stride, int dilation) {
+  const int step = dilation == 1 ? stride : 1;
 #ifdef FILTER
-  const Candidates taps = {0, size, 1};
+  const Candidates taps = {(uint)padded % step, (size - 1) / step + 1, step};
 #else
   const int past_last = padded - (outputs - 1) * stride;  // from the start of the last window
-  Candidates taps = {max(past_last, 0) / dilation, min(size, padded / dilation + 1), 1};
-  if (dilation == 1) {
-    taps.begin = max(past_last, padded % stride);
-    taps.step = stride;
-  }
+  const int first = max(max(past_last, 0) / dilation, padded % step), end = min(size, padded / dilation + 1);
+  const Candidates taps = {first, (end - first + step - 1) / step, step};
 #endif
   return taps;
 }

@@ -41,7 +41,7 @@ def _during(*what):
 
 
 def _row(node, backend, claim):
-    algorithm = re.sub(r"split \d+", "split", claim.algorithm)
+    algorithm = re.sub(r"(split) \d+|^(depthwise) \d+x\d$", r"\1\2", claim.algorithm)
     forms = " with a prologue" * bool(claim.prologue) + "".join(
         f" on {type}" for type in claim.types if is_reduced(type)
     )

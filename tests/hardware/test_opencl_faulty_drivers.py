@@ -10,7 +10,8 @@ import pytest
 import anyconv as ac
 from anyconv._native import DriverError
 from anyconv.backends.opencl.engine import OpenCLEngine
-from anyconv.backends.opencl.libdnn.tiles import tiles_for
+from anyconv.backends.opencl.libdnn import gemm
+from anyconv.backends.opencl.libdnn.tiles import WarpgroupTile, tiles_for
 from anyconv.backends.opencl.runtime import known_answer, segment, source, verifier
 from anyconv.compiler import tuning_files
 from anyconv.hardware import discovery, opencl_engines
@@ -105,7 +106,7 @@ def test_a_miscompiled_fused_kernel_gives_way_to_its_parts(device, corrupt):
     corrupt("libdnn/pointwise_depthwise.cl", spoiling_stores())
     block = ac.Sequential(nn.Conv2d(4, 16, 1), nn.Conv2d(16, 16, 3, padding=1, groups=16))
     first, second = steps(device, block, normal(1, 4, 6, 6), backend="libdnn")
-    assert (first.backend, second.algorithm) == ("libdnn", "depthwise")
+    assert (first.backend, second.algorithm.split()[0]) == ("libdnn", "depthwise")
     assert WRONG in first.refused["libdnn/gemm + depthwise"]
 
 
@@ -150,6 +151,21 @@ def test_a_miscompiled_tensor_core_kernel_is_found_in_its_own_precision(device, 
     session = ac.Session(layer, lowered, backend="libdnn", precision="fp16")
     assert_close(session.run(x), ac.Session(layer).run(x))
     assert any(WRONG in row.refused.get("libdnn", "") for row in session.explain(x))
+
+
+def test_wgmma_that_does_not_build_gives_way_to_mma_sync(device, corrupt, monkeypatch):
+    cores = real_or_emulated_tensor_cores(device._path(), monkeypatch)
+    if not any(core.is_warpgroup for core in cores):
+        pytest.skip("this GPU has tensor cores, but no wgmma")
+    corrupt("libdnn/wgmma.cl", "#error no such target\n")
+    monkeypatch.setattr(WarpgroupTile, "seconds", lambda *problem: 0.0)
+    monkeypatch.setattr(gemm, "candidates", gemm.candidates.__wrapped__)  # which remembers no estimate
+    lowered, layer, x = restarted(device, tensor_cores=cores)[0], nn.Conv2d(8, 8, 1), X[:1]
+    session = ac.Session(layer, lowered, backend="libdnn", precision="fp16")
+    assert_close(session.run(x), ac.Session(layer).run(x), 2e-3)
+    (row,) = (row for row in session.explain(x) if row.op == "conv")
+    assert row.algorithm.endswith("fp16")
+    assert "cannot be built" in row.refused["libdnn/gemm fp16 wgmma"]
 
 
 def test_a_miscompiled_matmul_on_bf16_gives_way(device, corrupt):

@@ -186,3 +186,18 @@ def test_batch_norm_in_bf16_does_not_scale_up_the_rounding_of_a_constant_channel
     session, x = ac.Session(model, "opencl", backend="libdnn", precision="bf16"), np.full((8, 4, 6, 6), 3, np.float32)
     loss, _ = session.gradients(x, np.arange(8), loss=ac.losses.CrossEntropy(), training=True)
     assert loss == pytest.approx(np.log(8))
+
+
+@pytest.mark.usefixtures("quick_builds")
+def test_a_step_in_bf16_converts_each_weight_once_and_all_in_one_launch():
+    def step(**options):
+        ac.seed(0)
+        model = ac.Sequential(*(ac.layers.Conv2d(4, 4, 1, bias=False) for _ in range(3)))
+        session, task = ac.Session(model, **options), {"loss": ac.losses.MSE(), "optimizer": ac.optim.SGD(lr=1)}
+        before = model.state_dict()
+        session.train_step(X, X, **task)
+        return session.explain(X, X, **task), [value - before[name] for name, value in model.state_dict().items()]
+
+    (rows, found), (_, expected) = step(devices="opencl", backend="libdnn", precision="bf16"), step()
+    assert [row.op for row in rows].count("pack") == 1
+    assert error(np.stack(found), np.stack(expected)) < 2e-2

@@ -142,9 +142,10 @@ def reduced_type(claim):
 
 
 def real_or_emulated_tensor_cores(engine, monkeypatch):
-    """The device's own. If it has none, all of them, and plain_warp.cl takes the place of ptx.cl."""
+    """The device's own. If it has none, all of them, and emulations take the place of the inline PTX."""
     if not engine.limits.tensor_cores:
-        monkeypatch.setitem(source.texts, "libdnn/ptx.cl", Path(__file__).with_name("plain_warp.cl").read_text())
+        for name, emulation in ("libdnn/ptx.cl", "plain_warp.cl"), ("libdnn/wgmma.cl", "plain_warpgroup.cl"):
+            monkeypatch.setitem(source.texts, name, Path(__file__).with_name(emulation).read_text())
     return engine.limits.tensor_cores or TENSOR_CORES
 
 

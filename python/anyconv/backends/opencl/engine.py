@@ -12,14 +12,16 @@ from ..._native import Kernel
 from ...errors import DeviceError
 from ...graph import Primitive
 from ...ops import primitives
-from ...ops.primitives.normalization import MOMENTS
+from ...ops.primitives.normalization import MOMENTS, NORMALIZE
 from ...ops.primitives.scalar import CAST
 from .. import Address, BackendType, Buffer, Engine, Implementation, Segment, Step, View
 from .libdnn.convolution import Conv2dLibDNNOp
 from .libdnn.matmul import MatmulLibDNNOp
+from .libdnn.packing import merged_packs
 from .ops.convolution import Conv2dOpenCLOp
 from .ops.copy import strided_copy
 from .ops.indexing import IndexingOpenCLOp
+from .ops.layer_norm import LayerNormOpenCLOp
 from .ops.map import ByteCastOpenCLOp, MapOpenCLOp, conversion
 from .ops.map_merging import merged_maps
 from .ops.matmul import MatmulOpenCLOp
@@ -49,6 +51,7 @@ _IMPLEMENTATIONS: dict[Primitive, Sequence[Callable[[Limits], Implementation]]] 
     primitives.AVG_POOL_GRAD: _POOLING,
     primitives.MATMUL: (MatmulLibDNNOp, MatmulOpenCLOp),
     MOMENTS: (MomentsOpenCLOp,),
+    NORMALIZE: (LayerNormOpenCLOp,),
     primitives.MAP: (MapOpenCLOp,),
     CAST: (ByteCastOpenCLOp,),
     primitives.RESAMPLE: (ResampleOpenCLOp,),
@@ -61,6 +64,7 @@ _IMPLEMENTATIONS: dict[Primitive, Sequence[Callable[[Limits], Implementation]]] 
 class OpenCLEngine(Engine):
     space: OpenCLSpace
     copy_backend = BackendType.OPENCL
+    recomputes = True
 
     def __init__(self, context: DeviceContext, device: cl.Device, name: str, limits: Limits | None = None) -> None:
         """`limits` replaces the device's own with lower ones."""
@@ -94,7 +98,7 @@ class OpenCLEngine(Engine):
         return strided_copy(source, destination)
 
     def merge(self, first: Step, second: Step) -> Step | None:
-        return merged_maps(first, second)
+        return merged_maps(first, second) or merged_packs(first, second)
 
     def link(self, steps: Sequence[Step], addresses: Mapping[Buffer, Address]) -> Segment:
         launchers = {index: step.kernel for index, step in enumerate(steps) if isinstance(step.kernel, KernelLauncher)}
@@ -116,7 +120,8 @@ class OpenCLEngine(Engine):
         pending = {index: launcher.configure(self.limits.group_size) for index, launcher in launchers.items()}
         try:
             while pending:
-                programs = self.context.build(self.device, (launch.source for launch in pending.values()))
+                sources = [launch.source for launch in pending.values()]
+                programs = self.context.build(self.device, sources)
                 built, pending = pending, {}
                 for index, launch in built.items():
                     with self.space.exclusive():

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ...graph import Node
 from .. import BackendType, Claim, Implementation, Refusal, Surroundings
+from ..storage_types import StorageType, is_reduced
 from .runtime.limits import LAUNCH_SECONDS, MAX_ELEMENTS, Limits
 
 
@@ -35,8 +36,14 @@ class OpenCLOp(Implementation):
     def offers(self, node: Node, surroundings: Surroundings) -> Sequence[Claim] | Refusal: ...
 
 
-def estimate(limits: Limits, node: Node, efficiency: float) -> float:
+def unfused_seconds(limits: Limits, node: Node, surroundings: Surroundings) -> float:
+    """The launches that a plain kernel leaves to others: its epilogue, and a float32 copy of its input."""
+    launches = (surroundings.epilogue(node) is not None) + is_reduced(limits.activations)
+    return launches * LAUNCH_SECONDS if limits.gpu else 0
+
+
+def estimate(limits: Limits, node: Node, efficiency: float, type: StorageType | None = None) -> float:
     """Seconds for one launch that passes once over the node's tensors, and reaches a share of the peak arithmetic."""
-    nbytes = sum(math.prod(edge.shape) * edge.dtype.itemsize for edge in (*node.inputs, *node.outputs))
+    nbytes = sum(math.prod(edge.shape) * (type or edge.dtype).itemsize for edge in (*node.inputs, *node.outputs))
     flops = node.op.flops(node) if node.op.flops else 0
     return LAUNCH_SECONDS + nbytes / limits.bandwidth + flops / (efficiency * limits.flops)

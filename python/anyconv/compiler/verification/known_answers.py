@@ -14,7 +14,7 @@ from ...backends.view import CHANNELS_LAST
 from ...graph import FLOAT, HOST, Array, Edge, Graph, Node, Origin, Primitive, Shape
 from ...ops import primitives
 from ...ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD, MAP, MATMUL, Instruction, Program, Result
-from ...ops.primitives.normalization import MOMENTS
+from ...ops.primitives.normalization import MOMENTS, NORMALIZE
 from ...ops.window import slide
 from ..lowering.surroundings import GraphSurroundings
 from .miniatures import Miniature, laid_out_like
@@ -130,4 +130,9 @@ CASES = {
     "average pooling": _case(primitives.AVG_POOL, _X, window=_WINDOW, count_pads=False),
 }
 # Those that stand for a primitive's programs on 16-bit tensors.
-REDUCED_CASES = CASES["element-wise"], CASES["reduction"], _case(MOMENTS, (2, 12, 11, 13), axes=(0, 2, 3))
+REDUCED_CASES = (
+    _map_case((9, 40), _FUNCTIONS, [Result(2 + index) for index in range(len(_FUNCTIONS))]),
+    CASES["reduction"],
+    _case(MOMENTS, (2, 12, 11, 13), axes=(0, 2, 3)),
+    _case(NORMALIZE, (2, 304, 3, 3), (1, 304, 1, 1), (1, 304, 1, 1), axes=(1,), epsilon=1e-5),
+)

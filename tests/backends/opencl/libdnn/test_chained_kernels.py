@@ -1,4 +1,4 @@
-"""Fusion beyond an epilogue, in a GEMM's launch: statistics over the pixels, and a depthwise convolution."""
+"""Fusion beyond an epilogue, in a convolution's launch: statistics over the pixels, and a depthwise convolution."""
 
 import numpy as np
 import pytest
@@ -15,15 +15,16 @@ pytestmark = pytest.mark.usefixtures("quick_builds")
 
 PIXELS = (0, 2, 3)
 POINTWISE = (2, 8, 36, 1, (9, 11), (1, 1), (1, 1), (1, 1), (0, 0, 0, 0))
+DEPTHWISE = (2, 36, 36, 36, (9, 11), (3, 3), (2, 2), (1, 1), (1, 1, 1, 1))
 
 
 def ending_in(last):
     return lambda claims: next(claim for claim in claims if claim.epilogue is last)
 
 
-def with_moments():
+def with_moments(case=POINTWISE):
     """A node, its values, what follows it, and the results of both. The mean is far larger than the spread."""
-    node, values, y = convolution(CONV, POINTWISE)
+    node, values, y = convolution(CONV, case)
     values[node.inputs[2]] += 1e5
     y += 1e5
     moments, _ = node_of(MOMENTS, node.output, axes=PIXELS)
@@ -56,14 +57,16 @@ def test_a_convolution_takes_the_moments_of_what_it_writes(engine):
     assert_moments(run(engine, node, values, "libdnn", ending_in(chain[-1]), chain=chain), expected)
 
 
-def test_a_tile_with_fused_statistics_keeps_its_rows_in_a_smaller_group(engine, monkeypatch):
+@pytest.mark.parametrize("case", [POINTWISE, DEPTHWISE], ids=["gemm", "depthwise"])
+def test_partial_statistics_keep_their_rows_in_a_smaller_group(engine, monkeypatch, case):
     monkeypatch.setattr(OpenCLEngine, "_group_limit", lambda self, kernel: 32)
-    node, values, chain, expected = with_moments()
+    node, values, chain, expected = with_moments(case)
     assert_moments(run(engine, node, values, "libdnn", ending_in(chain[-1]), chain=chain, skew=1), expected)
 
 
-def test_a_strided_input_gradient_sums_terms_of_its_epilogues_result(engine):
-    node, values, grad = convolution(CONV_INPUT_GRAD, (2, 36, 4, 1, (9, 11), (3, 3), (2, 2), (1, 1), (1, 1, 1, 1)))
+@pytest.mark.parametrize("case", [(2, 36, 4, 1, *DEPTHWISE[4:]), DEPTHWISE], ids=["gemm", "depthwise"])
+def test_a_strided_input_gradient_sums_terms_of_its_epilogues_result(engine, case):
+    node, values, grad = convolution(CONV_INPUT_GRAD, case)
     x, mean = small_integers(*grad.shape, seed=2), small_integers(1, 36, 1, 1)
     epilogue, _ = map_of([node.output], [("constant", (), 1), ("add", (0, 1))], [(2,)])
     steps = [("sub", (1, 2)), ("mul", (0, 3)), ("constant", (), 3), ("mul", (4, 5))]

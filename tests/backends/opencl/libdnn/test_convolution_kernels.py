@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from anyconv.backends.opencl.libdnn import depthwise
 from anyconv.ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD, MATMUL
 from anyconv.ops.window import slide
 from backends.opencl.rig import Rig, limited, map_of, node_of, run, small_integers
@@ -62,6 +63,21 @@ def test_each_pass_is_exact_on_small_integers(engine, case, primitive, backend):
 def test_views_may_be_misaligned_and_have_gaps(engine, primitive, backend):
     node, values, expected = convolution(primitive, CASES["3x3"])
     np.testing.assert_array_equal(run(engine, node, values, backend, skew=1)[0], expected)
+
+
+@pytest.mark.parametrize("primitive", PASSES, ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        (1, 8, 8, 8, (23, 11), *CASES["depthwise, stride 2"][5:]),
+        (1, 2, 2, 2, (11, 13), (5, 4), (1, 1), (1, 1), (3, 0, 1, 2)),
+    ],
+    ids=["strided", "large filter"],
+)
+def test_a_depthwise_window_slides_down_blocks_of_several_rows(engine, monkeypatch, case, primitive):
+    monkeypatch.setattr(depthwise, "_RESIDENT_ITEMS", 12)
+    node, values, expected = convolution(primitive, case)
+    np.testing.assert_array_equal(run(limited(engine, compute_units=1), node, values, "libdnn")[0], expected)
 
 
 @pytest.mark.parametrize("primitive", PASSES, ids=str)

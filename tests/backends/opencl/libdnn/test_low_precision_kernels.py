@@ -1,12 +1,12 @@
-"""16-bit storage, and the tensor-core kernels: on tensor cores if the device has them, and else on plain_warp.cl."""
+"""16-bit storage, and the tensor-core kernels: on tensor cores if the device has them, and else on their emulation."""
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
 from anyconv.backends.opencl.libdnn import gemm, pointwise_depthwise
-from anyconv.backends.opencl.libdnn.tiles import TensorCoreTile
-from anyconv.backends.opencl.runtime.tensor_cores import MMA_BF16, MMA_FP16, MMA_TF32
+from anyconv.backends.opencl.libdnn.tiles import TensorCoreTile, WarpgroupTile
+from anyconv.backends.opencl.runtime.tensor_cores import MMA_BF16, MMA_FP16, MMA_TF32, WGMMA_BF16, WGMMA_FP16
 from anyconv.backends.storage_types import BFLOAT16, FLOAT16
 from anyconv.ops.primitives import (
     AVG_POOL_GRAD,
@@ -18,6 +18,7 @@ from anyconv.ops.primitives import (
     MAX_POOL_GRAD,
 )
 from anyconv.ops.window import slide
+from backends.instructions import UNARY
 from backends.opencl.libdnn.test_chained_kernels import assert_moments, with_depthwise, with_moments
 from backends.opencl.libdnn.test_convolution_kernels import CASES, convolution
 from backends.opencl.rig import (
@@ -96,6 +97,24 @@ def test_a_convolution_in_fp16_pads_three_channels_and_adds_an_fp16_residual(on_
     for (result,) in on_tensor_cores("fp16", tile, node, values | more, epilogue=follower):
         assert result.dtype == np.float16
         np.testing.assert_array_equal(result, y + residual)
+
+
+@pytest.mark.parametrize(
+    ("primitive", "case", "tile"),
+    [
+        (CONV, (1, 8, 40, *STRIDED[3:]), WarpgroupTile(64, 64, 64, 4, 8, 1, stages=2, core=WGMMA_FP16[0])),
+        (
+            CONV_WEIGHT_GRAD,
+            (2, 8, 72, *STRIDED[3:]),
+            WarpgroupTile(128, 128, 64, 8, 8, 1, stages=4, core=WGMMA_BF16[1]),
+        ),
+    ],
+    ids=["K-major", "MN-major"],
+)
+def test_wgmma_is_exact_on_small_integers(on_tensor_cores, primitive, case, tile):
+    node, values, expected = convolution(primitive, case)
+    for (result,) in on_tensor_cores(tile.core.name, tile, node, values):
+        np.testing.assert_array_equal(result, expected.astype(result.dtype))
 
 
 def test_moments_gather_the_rows_of_all_warps(on_tensor_cores):
@@ -187,3 +206,21 @@ def test_a_matmul_rounds_its_operands_to_bf16(engine, a, b):
     lowered = limited(engine, tensor_cores=(), precision="bf16")
     (result,) = run(lowered, *node_of(MATMUL, a * np.float32(1 + 2**-10), b), "libdnn", skew=1)
     np.testing.assert_array_equal(result, a @ b)
+
+
+def test_beside_16_bit_tensors_approximate_functions_keep_five_digits_and_their_limits(engine):
+    x = np.float32([*np.linspace(-6, 6, 193), -np.inf, -1e30, -80, 2**-20, 80, 1e30, np.inf, np.nan]).astype(bfloat16)
+    x, ops = x.astype(np.float32).reshape(1, 1, 1, -1), ("exp", "sigmoid", "erf")
+    node, values = map_of([x], [(op, (0,)) for op in ops], [(1 + i, "sum") for i in range(3)], axes=(0,))
+    for op, result in zip(ops, run(limited(engine, precision="bf16"), node, values, image_type=BFLOAT16), strict=True):
+        with np.errstate(over="ignore"):
+            np.testing.assert_allclose(result, UNARY[op](x.astype(float)), rtol=1e-5, err_msg=op)
+
+
+@pytest.mark.parametrize("axes", [(), (1,)], ids=["repeats", "sums of vectors"])
+def test_a_map_moves_16_bit_tensors_in_vectors_of_eight(engine, axes):
+    x, scale = small_integers(1, 24, 3, 3), small_integers(24, 1, 1)
+    node, values = map_of([x, scale], [("mul", (0, 1))], [(2,), (2, "sum")][: 1 + len(axes)], axes)
+    results = run(limited(engine, gpu=True, precision="bf16"), node, values, image_type=BFLOAT16)
+    for result, expected in zip(results, [x * scale, (x * scale).sum(1, keepdims=True)], strict=False):
+        np.testing.assert_array_equal(result.astype(np.float32), expected)

@@ -5,7 +5,7 @@ from anyconv.backends.opencl.runtime.source import divisors
 from anyconv.backends.storage_types import exact_type
 from anyconv.graph import BOOL, FLOAT, INT
 from anyconv.ops.primitives import UNIFORM
-from anyconv.ops.primitives.normalization import MOMENTS
+from anyconv.ops.primitives.normalization import MOMENTS, NORMALIZE
 from backends.instructions import BINARY, UNARY
 from backends.opencl.rig import Rig, limited, map_of, node_of, run, small_integers, strided
 
@@ -117,3 +117,17 @@ def test_moments_of_a_large_mean_and_a_small_spread_survive_one_pass(engine, axe
     mean, variance = run(limited(engine, compute_units=4, group_size=64), *node_of(MOMENTS, x, axes=axes))
     np.testing.assert_allclose(mean, x.astype(float).mean(axes, keepdims=True), rtol=1e-7)
     np.testing.assert_allclose(variance, x.astype(float).var(axes, keepdims=True), rtol=2e-4)
+
+
+@pytest.mark.parametrize(("shape", "axis", "skew"), [((2, 100, 3, 3), 1, 4), ((3, 1100), 1, 0)], ids=["image", "rows"])
+def test_layer_norm_survives_a_large_mean(engine, shape, axis, skew):
+    random, row = np.random.default_rng(0), [size if index == axis else 1 for index, size in enumerate(shape)]
+    x, scale, bias = (
+        random.normal(mean, 1, size).astype(np.float32) for mean, size in ((1000, shape), (1, row), (0, row))
+    )
+    node, values = node_of(NORMALIZE, x, scale, bias, axes=(axis,), epsilon=0.5)
+    y, mean, variance = run(limited(engine, group_size=64), node, values, skew=skew)
+    expected_mean, expected_variance = (f(x.astype(float), axis, keepdims=True) for f in (np.mean, np.var))
+    np.testing.assert_allclose(mean, expected_mean, rtol=2e-7)
+    np.testing.assert_allclose(variance, expected_variance, rtol=1e-5)
+    np.testing.assert_allclose(y, (x - expected_mean) / np.sqrt(expected_variance + 0.5) * scale + bias, atol=1e-3)

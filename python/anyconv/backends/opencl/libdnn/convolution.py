@@ -14,12 +14,12 @@ from ..implementation import OpenCLOp
 from ..ops.convolution import read_weight
 from ..ops.window import filter_define, image_record, window_record
 from ..runtime.limits import Limits, ceil_div
-from .channel_padding import padded_channels, read_padded
-from .depthwise import depthwise_claim, is_depthwise
+from .depthwise import depthwise_claims, is_depthwise
 from .epilogue import Epilogue
 from .fused_statistics import FusedStatistics
 from .gemm import Gemm, Operand, Operands, Sizes, fetch_width, gemm_claims
 from .matmul import Strides, matrices
+from .packing import padded_channels, read_padded
 from .pointwise_depthwise import with_fused_depthwise
 from .winograd import winograd_claims
 
@@ -37,7 +37,7 @@ def _unplaced(node: Node, like: View) -> View:
 def _read_channels(limits: Limits, node: Node) -> int:
     """The input's channels in one group. They are padded to whole vectors, since scalar loads starve tensor cores."""
     channels, groups = node.inputs[0].shape[1], int(node.attrs["groups"])
-    needs_vectors = limits.tensor_core(limits.activations) or is_reduced(limits.activations)
+    needs_vectors = limits.tensor_cores_of(limits.activations) or is_reduced(limits.activations)
     return padded_channels(channels) if groups == 1 and needs_vectors else channels // groups
 
 
@@ -134,7 +134,7 @@ class Conv2dLibDNNOp(OpenCLOp):
 
     def offers(self, node: Node, surroundings: Surroundings) -> Sequence[Claim] | Refusal:
         if is_depthwise(node):
-            return [depthwise_claim(self.limits, node, surroundings)]
+            return depthwise_claims(self.limits, node, surroundings)
         gemm = _PASSES[node.op](self.limits, node, surroundings)
         if gemm.sizes.batch > _LARGEST_BATCH:
             return Refusal(f"takes up to {_LARGEST_BATCH:,} groups and phases of the stride, got {gemm.sizes.batch:,}")

@@ -1,24 +1,37 @@
-"""Depthwise convolution, in all three passes. It is memory-bound, and has no GEMM in it."""
+"""Depthwise convolution, in all three passes: a claim for each shape of a work-item's strip. It has no GEMM in it."""
 
 from __future__ import annotations
 
-from ....graph import Node
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ....graph import Edge, Node
 from ....ops.primitives import CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
-from ... import Builder, Claim, Layout, Surroundings
+from ....ops.window import Pair, Window
+from ... import Builder, Claim, Layout, Surroundings, View
 from ..implementation import estimate
-from ..ops.convolution import pixel_chunks
 from ..ops.copy import read_packed
 from ..ops.expression import storage
 from ..ops.loops import image_width, vector_width
 from ..ops.map import add_sum
 from ..ops.window import filter_define, window_record
-from ..runtime.launchers import CLCudaAPIKernelLauncher
+from ..runtime.launchers import KernelLauncher, Launch
 from ..runtime.limits import LAUNCH_SECONDS, Limits, ceil_div
 from ..runtime.source import Source, divisors, integers
-from .epilogue import Epilogue
+from .epilogue import Epilogue, Printer
+from .fused_statistics import FusedStatistics, statistics_defines
+from .packing import packed
 
-_STRIP = 4  # pixels of a row that one work-item computes
 _WIDEST_FILTER = 32  # a row of taps is unrolled
+_GROUP = 128  # work-items
+# These are fitted to an H100.
+_MOST_REGISTERS = 150  # for a sliding window
+_RESIDENT_ITEMS = 384  # that a compute unit then has room for
+_BLOCK_ROWS = 3  # that take as long as starting a block does
+_LONGEST_SUM = 4096  # terms that one work-item adds in sequence; it bounds the rounding error
 
 
 def is_depthwise(node: Node) -> bool:
@@ -26,62 +39,207 @@ def is_depthwise(node: Node) -> bool:
     return weight.shape[:2] == (node.attrs["groups"], 1) and weight.shape[3] <= _WIDEST_FILTER
 
 
-def _source(node: Node, *files: str, **defines: int | str) -> Source:
+def read_taps(builder: Builder, weight: Edge) -> View:
+    """As [tap_y][tap_x][channel]."""
+    if weight.shape[0] % 4:
+        return read_packed(builder, weight, (2, 3, 1, 0))
+    view = builder.read(weight)
+    return packed(builder, view.permuted((1, 0, 2, 3)), view.type).permuted((1, 0, 2, 3))
+
+
+class _Form(NamedTuple):
+    """A work-item's share of a row."""
+
+    strip: int  # pixels
+    vector: int  # channels, at the most
+    slides: bool  # whether it keeps a sliding window in registers
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """The record of depthwise_blocks.cl."""
+
+    counts: Pair
+    height: int
+    batch: int
+    columns: int
+    width: int
+    items: int  # of a work-group
+    turns: int = 1  # blocks for each of them
+
+    @classmethod
+    def of(cls, limits: Limits, image: View, form: _Form, halo: int, columns: int, width: int) -> _Blocks:
+        """Of the height that takes the fewest rows in sequence, over all waves of work-items."""
+        (batch, _, rows, pixels), items = image.shape, min(_GROUP, limits.group_size)
+        across = ceil_div(pixels, form.strip)
+
+        def duration(height: int) -> int:
+            work_items = batch * ceil_div(rows, height) * across * columns
+            return ceil_div(work_items, limits.compute_units * _RESIDENT_ITEMS) * (height + halo + _BLOCK_ROWS)
+
+        height = min(range(1, min(rows, _LONGEST_SUM // form.strip) + 1), key=duration)
+        return cls((ceil_div(rows, height), across), height, batch, columns, min(width, items), items)
+
+    @property
+    def count(self) -> int:
+        return self.batch * math.prod(self.counts)
+
+    @property
+    def chunk(self) -> int:
+        return self.items // self.width * self.turns
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.count, self.chunk)
+
+
+@dataclass(frozen=True)
+class _Launcher(KernelLauncher):
+    source: Source
+    name: str
+    blocks: _Blocks
+    scalars: tuple[bytes, ...]
+
+    def configure(self, group_size: int) -> Launch:
+        blocks = self.blocks
+        items = min(blocks.items, group_size)
+        width = min(blocks.width, items)
+        slices = ceil_div(blocks.columns, width)
+        record = (
+            divisors(*blocks.counts[::-1])
+            + integers(blocks.height, blocks.count, blocks.chunk, blocks.columns, items // width)
+            + divisors(width, slices)
+        )
+        return Launch(self.source, self.name, (blocks.chunks * slices * items, 1), (items, 1), (record, *self.scalars))
+
+
+def _run(vectors: int, vector: int, items: int) -> int:
+    """The vectors that are side by side in a work-group: whole sectors of memory, that leave few work-items idle."""
+    runs = [min(run, vectors, items) for run in range(32, 7, -1) if run * vector % 16 == 0]
+    return max(runs, key=lambda run: round(vectors / ceil_div(vectors, run) * (items // run) / items, 1))
+
+
+def _halo(node: Node, form: _Form) -> int:
+    """The rows that a sliding window reads before its first result."""
+    window: Window = node.attrs["window"]
+    return (window.kernel[0] - 1) // window.stride[0] if form.slides else 0
+
+
+def _source(limits: Limits, node: Node, form: _Form, *files: str, **defines: int | str) -> Source:
     window = node.attrs["window"]
-    return Source.of("opencl/window.cl", *files, FILTER=filter_define(window), FILTER_WIDTH=window.kernel[1], **defines)
+    return Source.of(
+        "opencl/window.cl",
+        "libdnn/raw_loads.cl",
+        "libdnn/depthwise_blocks.cl",
+        *files,
+        FILTER=filter_define(window),
+        FILTER_HEIGHT=window.kernel[0],
+        FILTER_WIDTH=window.kernel[1],
+        STRIDE_Y=window.stride[0],
+        STRIDE_X=window.stride[1],
+        STRIP=form.strip,
+        SLIDING_WINDOW=form.slides,
+        LARGEST_GROUP=min(_GROUP, limits.group_size),
+        **defines,
+    )
 
 
-def _convolve(builder: Builder, node: Node, epilogue: Epilogue) -> None:
-    source, weight = builder.read(node.inputs[0], Layout.IMAGE), read_packed(builder, node.inputs[1], (2, 3, 1, 0))
-    code = epilogue.read(builder)
+def _convolve(
+    builder: Builder, limits: Limits, node: Node, form: _Form, epilogue: Epilogue, statistics: FusedStatistics | None
+) -> None:
+    source, weight = builder.read(node.inputs[0], Layout.IMAGE), read_taps(builder, node.inputs[1])
+    transposed, printer = node.op is CONV_INPUT_GRAD, Printer(builder, source.type)
+    code = printer.code(EPILOGUE=printer.epilogue(epilogue), TERMS=statistics.terms(printer) if statistics else "")
     result = builder.write(epilogue.output, Layout.IMAGE)
-    transposed = node.op is CONV_INPUT_GRAD
-    vector = min(image_width(source, result), vector_width(weight.offset), code.vector)
-    batch, channels, height, width = result.shape
-    strips = ceil_div(width, _STRIP)
+    vector = min(form.vector, image_width(source, result), vector_width(weight.offset), code.vector)
     program = _source(
+        limits,
         node,
+        form,
         "libdnn/epilogue.cl",
         "libdnn/depthwise.cl",
         VECTOR=vector,
-        STRIP=_STRIP,
         TRANSPOSED=transposed,
         WEIGHT_TYPE=weight.type.opencl,
         **storage(source.type, result.type),
-        **code.defines,
+        **statistics_defines(statistics, code, result),
     )
+    vectors = result.shape[1] // vector
+    blocks = _Blocks.of(limits, result, form, _halo(node, form), vectors, _run(vectors, vector, _GROUP))
     x, y = (result, source) if transposed else (source, result)
-    scalars = window_record(node.attrs["window"], x, y), divisors(strips), code.record
-    launcher = CLCudaAPIKernelLauncher(program, "depthwise", scalars, batch * height * strips * channels // vector)
-    builder.add(launcher, [source, weight, *code.reads], [result])
+    partials = statistics.partials(builder, blocks.chunks) if statistics else []
+    launcher = _Launcher(program, "depthwise", blocks, (window_record(node.attrs["window"], x, y), code.record))
+    builder.add(launcher, [source, weight, *code.reads], [result, *partials])
+    if statistics:
+        statistics.join(builder, limits, *partials)
 
 
-def _weight_grad(builder: Builder, limits: Limits, node: Node) -> None:
+def _weight_grad(builder: Builder, limits: Limits, node: Node, form: _Form) -> None:
     x, y = (builder.read(edge, Layout.IMAGE) for edge in node.inputs)
     weight = builder.write(node.output, Layout.DENSE, exact=True)
     channels, _, height, width = weight.shape
-    vector = image_width(x, y)
-    items = height * channels // vector
-    chunks, chunk = pixel_chunks(limits, node, items)
-    partials = builder.scratch((chunks, height, width, 1, channels)).permuted((0, 4, 3, 1, 2))
+    vector, bands = min(form.vector, image_width(x, y)), 1 if form.slides else height
+    run = _run(channels // vector, vector, max(_GROUP // bands, 1))
+    blocks = _Blocks.of(
+        limits, y, form, _halo(node, form), ceil_div(channels // vector, run) * bands * run, bands * run
+    )
+    # A work-item takes several blocks if there are far too many, or if their partial sums would not fit a tensor.
+    turns = min(blocks.count * blocks.columns // (2 * limits.busy_items), _LONGEST_SUM // (form.strip * blocks.height))
+    blocks = replace(blocks, turns=max(turns, ceil_div(blocks.chunks, limits.most_floats // weight.size)))
+    partials = builder.scratch((blocks.chunks, height, width, 1, channels)).permuted((0, 4, 3, 1, 2))
     types = {"SOURCE_TYPE": x.type.opencl, "GRAD_TYPE": y.type.opencl}
-    program = _source(node, "libdnn/depthwise_weight_grad.cl", VECTOR=vector, **types)
-    scalars = window_record(node.attrs["window"], x, y), integers(chunks), integers(chunk)
-    builder.add(CLCudaAPIKernelLauncher(program, "depthwise_weight_grad", scalars, chunks * items), [x, y], [partials])
+    program = _source(limits, node, form, "libdnn/depthwise_weight_grad.cl", VECTOR=vector, **types)
+    scalars = window_record(node.attrs["window"], x, y), divisors(run)
+    builder.add(_Launcher(program, "depthwise_weight_grad", blocks, scalars), [x, y], [partials])
     add_sum(builder, limits, partials, weight)
 
 
-def depthwise_claim(limits: Limits, node: Node, surroundings: Surroundings) -> Claim:
-    seconds, types = estimate(limits, node, 0.3), {limits.activations}
+def _registers(node: Node, strip: int, vector: int) -> int:
+    """For a sliding window: the taps, the rows of sums, and the source rows both as stored and as floats."""
+    window: Window = node.attrs["window"]
+    (height, width), (down, across) = window.kernel, window.stride
+    if node.op is CONV_INPUT_GRAD:
+        rows, span = max(height, down), (strip + width - 2) // across + 1
+    else:
+        rows, span = ceil_div(height, down), down * ((strip - 1) * across + width)
+    return vector * (window.taps + rows * strip + span) + ceil_div(vector, 2) * span
+
+
+def _forms(node: Node, reads_images: bool) -> list[_Form]:
+    """Those worth trying, the best first. An epilogue that `reads_images` needs wide loads, and registers."""
+    window: Window = node.attrs["window"]
+    is_compact = window.dilation == (1, 1) and max(window.kernel) <= 7 and max(window.stride) <= 2
+    if not is_compact:
+        return [_Form(4, 4, slides=False)]
+    wide = _Form(4, next((vector for vector in (4, 2) if _registers(node, 4, vector) <= _MOST_REGISTERS), 1), True)
+    if wide.vector == 4 or window.stride != (1, 1):
+        return [wide]
+    long, width = _Form(7, 1, True), window.output[1]
+    is_ragged = ceil_div(width, 7) * 7 > 1.15 * ceil_div(width, 4) * 4
+    return [wide, long] if is_ragged or (reads_images and wide.vector > 1) else [long, wide]
+
+
+def depthwise_claims(limits: Limits, node: Node, surroundings: Surroundings) -> Sequence[Claim]:
+    seconds, absorbed = estimate(limits, node, 0.4, limits.activations), list[Node]()
     if node.op is CONV_WEIGHT_GRAD:
-        return Claim(
-            "depthwise", seconds + LAUNCH_SECONDS, lambda builder: _weight_grad(builder, limits, node), types=types
+        emit = functools.partial(_weight_grad, limits=limits, node=node)
+        seconds += LAUNCH_SECONDS
+    else:
+        epilogue = Epilogue.after(node, surroundings, *node.inputs[2:])
+        statistics = FusedStatistics.after(epilogue.node or node, surroundings)
+        emit = functools.partial(_convolve, limits=limits, node=node, epilogue=epilogue, statistics=statistics)
+        absorbed = [each for each in (epilogue.node, statistics and statistics.node) if each]
+        seconds += epilogue.seconds(limits)
+    results = {node.output, *(each.output for each in absorbed)}
+    operands = (edge for each in absorbed for edge in each.inputs if edge not in results)
+    return [
+        Claim(
+            f"depthwise {form.strip}x{form.vector}",
+            seconds * (1 + 0.1 * rank),
+            functools.partial(emit, form=form),
+            absorbed[-1] if absorbed else None,
+            between=tuple(absorbed[:-1]),
+            types={limits.activations},
         )
-    epilogue = Epilogue.after(node, surroundings, *node.inputs[2:])
-    return Claim(
-        "depthwise",
-        seconds + epilogue.seconds(limits),
-        lambda builder: _convolve(builder, node, epilogue),
-        epilogue.node,
-        types=types,
-    )
+        for rank, form in enumerate(_forms(node, any(edge.shape == node.output.shape for edge in operands)))
+    ]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ....graph import Edge, Node
 from ... import Builder, Layout, Surroundings, View
+from ...storage_types import FLOAT32, StorageType, is_reduced
 from ..ops.expression import declare, print_program
 from ..ops.loops import vector_width
 from ..runtime.limits import Limits
@@ -64,21 +65,28 @@ class Epilogue:
         return sum(4 * math.prod(edge.shape) for edge in operands) / limits.bandwidth
 
     def read(self, builder: Builder) -> EpilogueCode:
-        printer = Printer(builder)
+        printer = Printer(builder, FLOAT32)
         return printer.code(EPILOGUE=printer.epilogue(self), TERMS="")
 
 
 class Printer:
     """Prints the statements of one kernel, and gathers the tensors and the constants that they read."""
 
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
+    def __init__(self, builder: Builder, operands: StorageType) -> None:
+        """`operands` is the type of the kernel's main input."""
+        self._builder, self._quick = builder, is_reduced(operands)
+        self._loads: dict[Edge, str] = {}  # one for each edge, so that the compiler reads it once
         self._reads: list[View] = []
         self._row_strides: list[int] = []
         self._aligned: list[int] = []
         self._constants = b""
 
     def _load(self, edge: Edge, by_row: bool, by_column: bool) -> str:
+        if edge not in self._loads:
+            self._loads[edge] = self._new_load(edge, by_row, by_column)
+        return self._loads[edge]
+
+    def _new_load(self, edge: Edge, by_row: bool, by_column: bool) -> str:
         image = by_row and edge.ndim == 4
         view = self._builder.read(edge, Layout.IMAGE if image else Layout.DENSE)
         row = f"ROW_OF({len(self._reads)})" if by_row else f"START(tensor{len(self._reads)})"
@@ -93,7 +101,7 @@ class Printer:
         """A MAP that finds `result` in `value`, and assigns its own results to the targets."""
         program = node.attrs["program"]
         inputs = ["value" if e is result else self._load(e, *(_variation(e, result) or ())) for e in node.inputs]
-        expression = print_program(program.instructions, inputs, len(self._constants) // 4)
+        expression = print_program(program.instructions, inputs, self._quick, len(self._constants) // 4)
         self._constants += expression.constants
         stores = (f"{target} = v{each.instruction};" for target, each in zip(targets, program.results, strict=True))
         return f"{{ {' '.join([*expression.statements, *stores])} }}"
@@ -111,4 +119,4 @@ class Printer:
             **statements,
         }
         record = integers(self._row_strides or [0]) + constants
-        return EpilogueCode(self._reads, defines, record, vector_width(*self._aligned))
+        return EpilogueCode(self._reads, defines, record, vector_width(*self._aligned, widest=8))

@@ -1,4 +1,4 @@
-"""Fused statistics: per-channel sums that gemm.cl takes as it writes an image, for BatchNorm and its gradient."""
+"""Fused statistics: per-channel sums that a convolution takes as it writes an image, for BatchNorm and its gradient."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ from ....graph import FLOAT, Edge, Node
 from ....ops.primitives import MAP
 from ....ops.primitives.normalization import MOMENTS
 from ... import Builder, Surroundings, View
+from ...storage_types import BFLOAT16
 from ..ops.map import add_sums
 from ..ops.moments import join_moments
 from ..runtime.limits import Limits
 from ..runtime.source import Defines
-from .epilogue import Printer, is_printable
+from .epilogue import EpilogueCode, Printer, is_printable
 from .tiles import Tile
 
 _PIXEL_AXES = (0, 2, 3)
 _MOST_STATISTICS = 2  # each takes a register for each of a work-item's columns
-
-NO_STATISTICS: Defines = {"STATISTICS": 0, "MOMENTS": False, "STATISTICS_OUTPUTS": ""}
 
 
 def _only_sums(node: Node, image: Edge) -> bool:
@@ -37,7 +36,7 @@ class FusedStatistics(NamedTuple):
     image: Edge
 
     @classmethod
-    def after(cls, last: Node, surroundings: Surroundings, has_phases: bool) -> FusedStatistics | None:
+    def after(cls, last: Node, surroundings: Surroundings, has_phases: bool = False) -> FusedStatistics | None:
         """Of the node's output. The tiles of a stride's phases do not know how many pixels they have."""
         node = surroundings.first_reader(last)
         if node is None:
@@ -53,11 +52,6 @@ class FusedStatistics(NamedTuple):
     def fits(self, limits: Limits, tile: Tile) -> bool:
         local_bytes = 4 * (self._count * tile.items * tile.work_columns + tile.columns)
         return tile.slices == 1 and local_bytes <= limits.local_bytes
-
-    @property
-    def defines(self) -> Defines:
-        outputs = "OUTPUT(float, partials)," + " OUTPUT(float, counts)," * (self.node.op is MOMENTS)
-        return {"STATISTICS": self._count, "MOMENTS": self.node.op is MOMENTS, "STATISTICS_OUTPUTS": outputs}
 
     def terms(self, printer: Printer) -> str:
         targets = [f"terms[{index}]" for index in range(self._count)]
@@ -78,3 +72,19 @@ class FusedStatistics(NamedTuple):
             return
         planes = [plane._replace(shape=(tiles, 1, channels, 1, 1), strides=(channels, 0, 1, 0, 0)) for plane in planes]
         add_sums(builder, limits, planes, [builder.write(edge, exact=True) for edge in self.node.outputs])
+
+
+def statistics_defines(statistics: FusedStatistics | None, code: EpilogueCode, result: View) -> Defines:
+    """Those of a kernel that can take statistics, with its epilogue's."""
+    if statistics is None:
+        return {**code.defines, "STATISTICS": 0, "MOMENTS": False, "STATISTICS_OUTPUTS": ""}
+    are_moments = statistics.node.op is MOMENTS
+    # Of the values as they are stored. Or BatchNorm would scale up the rounding of a channel that hardly varies.
+    rounding = " value = ROUNDED_TO_BFLOAT(value);" if result.type is BFLOAT16 else ""
+    return {
+        **code.defines,
+        "EPILOGUE": f"{code.defines['EPILOGUE']}{rounding}",
+        "STATISTICS": len(statistics.node.outputs),
+        "MOMENTS": are_moments,
+        "STATISTICS_OUTPUTS": "OUTPUT(float, partials)," + " OUTPUT(float, counts)," * are_moments,
+    }

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ... import Builder, Claim, Layout, Refusal, View
-from ...storage_types import BFLOAT16, FLOAT32, StorageType
+from ...storage_types import FLOAT32, StorageType
 from ...view import CHANNELS_LAST
 from ..ops.expression import storage
 from ..ops.loops import vector_width
@@ -18,7 +18,7 @@ from ..runtime.launchers import CLCudaAPIKernelLauncher, LibDNNKernelLauncher
 from ..runtime.limits import LAUNCH_SECONDS, Limits, ceil_div
 from ..runtime.source import Defines, Source, divisors, integers
 from .epilogue import Epilogue, EpilogueCode, Printer
-from .fused_statistics import NO_STATISTICS, FusedStatistics
+from .fused_statistics import FusedStatistics, statistics_defines
 from .tiles import Tile, tiles_for
 
 _LONGEST_SUM = 2**15  # terms that one work-item adds in sequence; it bounds the rounding error
@@ -40,9 +40,7 @@ class Operand(NamedTuple):
 
 def fetch_width(view: View, *lengths: int) -> int:
     """The most elements, up to 16 bytes, that the view's offset and these strides and lengths keep aligned."""
-    numbers = view.offset, *lengths
-    widest = 16 // view.type.itemsize
-    return vector_width(*numbers) if any(number % widest for number in numbers) else widest
+    return vector_width(view.offset, *lengths, widest=16 // view.type.itemsize)
 
 
 class Operands(NamedTuple):
@@ -101,13 +99,11 @@ def add_gemm(
     statistics: FusedStatistics | None = None,
 ) -> None:
     count, rows, columns, depth = sizes
-    vector = min(code.vector, vector_width(columns, c.offset, row_stride))
-    defines = {"VECTOR": vector, **code.defines, **(statistics.defines if statistics else NO_STATISTICS)}
-    if statistics and c.type is BFLOAT16:
-        # Of the values as they are stored. Or BatchNorm would scale up the rounding of a channel that hardly varies.
-        defines["EPILOGUE"] = f"{defines['EPILOGUE']} value = ROUNDED_TO_BFLOAT(value);"
+    widest = min(code.vector, tile.widest_store, 16 // c.type.itemsize)
+    vector = vector_width(columns, c.offset, row_stride, widest=widest)
+    defines = {"VECTOR": vector, **statistics_defines(statistics, code, c)}
     source = tiled_source(tile, operands, "libdnn/gemm.cl", c, defines)
-    record = integers(rows, columns, splits, _chunk(depth, splits), row_stride, c.size // splits)
+    record = integers(rows, columns, splits, _chunk(tile, depth, splits), row_stride, c.size // splits)
     scalars = record, operands.arguments, code.record
     launcher = LibDNNKernelLauncher(source, scalars, tile, rows, columns, count * splits, keeps_rows=bool(statistics))
     partials = statistics.partials(builder, count * ceil_div(rows, tile.rows)) if statistics else []
@@ -130,7 +126,7 @@ def _reduce_splits(builder: Builder, partials: View, code: EpilogueCode, c: View
 def _emit(
     builder: Builder, limits: Limits, gemm: Gemm, tile: Tile, splits: int, statistics: FusedStatistics | None
 ) -> None:
-    operands, printer = gemm.read(builder), Printer(builder)
+    operands, printer = gemm.read(builder), Printer(builder, gemm.type)
     code = printer.code(EPILOGUE=printer.epilogue(gemm.epilogue), TERMS=statistics.terms(printer) if statistics else "")
     output = gemm.epilogue.output
     c = builder.write(output, Layout.IMAGE if output.ndim == 4 else Layout.DENSE, exact=gemm.is_weight)
@@ -165,9 +161,10 @@ def untried(tile: Tile) -> int:
     return 4 if tile.effort else 1
 
 
-def _chunk(depth: int, splits: int) -> int:
+def _chunk(tile: Tile, depth: int, splits: int) -> int:
     """The length of a split along K: whole K-tiles, and so whole vectors."""
-    return ceil_div(depth, splits * _SHORTEST_SUM) * _SHORTEST_SUM
+    unit = max(tile.depth, _SHORTEST_SUM)
+    return ceil_div(depth, splits * unit) * unit
 
 
 def _splits(limits: Limits, sizes: Sizes, tile: Tile, results: int) -> list[int]:
@@ -176,7 +173,9 @@ def _splits(limits: Limits, sizes: Sizes, tile: Tile, results: int) -> list[int]
     most = limits.most_floats // results
     least = ceil_div(sizes.depth, _LONGEST_SUM)
     wanted = [least, *(limits.compute_units * each // groups for each in (1, 2, 3, 4, 6, 8, 12))]
-    return sorted({ceil_div(sizes.depth, _chunk(sizes.depth, min(max(splits, least), most))) for splits in wanted})
+    return sorted(
+        {ceil_div(sizes.depth, _chunk(tile, sizes.depth, min(max(splits, least), most))) for splits in wanted}
+    )
 
 
 @functools.lru_cache(maxsize=32)
@@ -186,12 +185,12 @@ def candidates(
     """(seconds, tile, splits, effort)"""
     # What the split-K reduction costs, in launches. A weight's has the optimizer's update to do anyway. And where
     # tensor cores have few tiles, they finish sooner than the host can launch.
-    launches = 0 if is_weight else 4 if limits.tensor_core(type) else 2
+    launches = 0 if is_weight else 4 if limits.tensor_cores_of(type) else 2
 
     def of(tile: Tile) -> Iterator[tuple[float, int]]:
         groups = sizes.batch * tile.count(sizes.rows, sizes.columns)
         for splits in _splits(limits, sizes, tile, results):
-            seconds = LAUNCH_SECONDS + tile.seconds(limits, groups * splits, _chunk(sizes.depth, splits))
+            seconds = LAUNCH_SECONDS + tile.seconds(limits, groups * splits, _chunk(tile, sizes.depth, splits))
             if splits > 1:
                 seconds += launches * LAUNCH_SECONDS + 4 * splits * results / limits.bandwidth
             yield seconds * untried(tile), splits
@@ -206,7 +205,7 @@ def candidates(
 
 def gemm_claims(limits: Limits, gemm: Gemm) -> Sequence[Claim] | Refusal:
     results = math.prod(gemm.sizes[:3]) if gemm.is_weight else math.prod(gemm.epilogue.output.shape)
-    traffic = gemm.epilogue.seconds(limits) + 4 * results / limits.bandwidth
+    traffic = gemm.epilogue.seconds(limits) + gemm.type.itemsize * results / limits.bandwidth
 
     def claim(seconds: float, tile: Tile, splits: int, effort: int) -> Claim:
         statistics = gemm.statistics if gemm.statistics and splits == 1 and gemm.statistics.fits(limits, tile) else None

@@ -13,11 +13,11 @@ from ... import BackendType, Builder, Claim, Refusal, Surroundings, View
 from ...precisions import MIN_ROUNDED_DEPTH
 from ...storage_types import FLOAT32, StorageType, is_reduced
 from ..implementation import OpenCLOp, estimate
-from ..ops.map import conversion
 from ..runtime.limits import Limits
 from ..runtime.source import integers
 from .epilogue import Epilogue
 from .gemm import Gemm, Operand, Operands, Sizes, fetch_width, gemm_claims
+from .packing import packed
 
 
 class Strides(NamedTuple):
@@ -51,7 +51,7 @@ def _operand_type(limits: Limits, sizes: Sizes) -> StorageType:
     return limits.operand_type(MATMUL, *axes) if sizes.depth >= MIN_ROUNDED_DEPTH else FLOAT32
 
 
-def _in_vectors(builder: Builder, limits: Limits, view: View, type: StorageType, is_static: bool) -> View:
+def _in_vectors(builder: Builder, view: View, type: StorageType, is_static: bool) -> View:
     """A (batch, lines, depth) view in a 16-bit type, copied unless it can be read in vectors as it is.
 
     A copy keeps the inner axis if it can, so that it coalesces. Weights go along the depth, which ldmatrix needs.
@@ -61,11 +61,11 @@ def _in_vectors(builder: Builder, limits: Limits, view: View, type: StorageType,
     if view.type is type and operand.width > 1:
         return view
     source = view._replace(shape=(count if view.strides[0] else 1, lines, depth))
-    if depth % 4 == 0 and (operand.along_depth or is_static or lines % 4):
-        copy = builder.scratch(source.shape, type)
-    else:
-        copy = builder.scratch((source.shape[0], depth, lines), type).permuted((0, 2, 1))
-    builder.add(conversion(limits, source, copy), [source], [copy], "pack")
+    # As an image, whose channels are the copy's inner axis.
+    axes = (0, 2, 1) if depth % 4 == 0 and (operand.along_depth or is_static or lines % 4) else (0, 1, 2)
+    source = source.permuted(axes)
+    image = packed(builder, source._replace(shape=(*source.shape, 1), strides=(*source.strides, 0)), type)
+    copy = image.permuted(axes)
     return copy._replace(shape=view.shape, strides=(copy.strides[0] if view.strides[0] else 0, *copy.strides[1:]))
 
 
@@ -77,8 +77,8 @@ def _claims(
     def read(builder: Builder) -> Operands:
         a, b = builder.read(node.inputs[0]), builder.read(node.inputs[1]).permuted((0, 2, 1))
         if is_reduced(type):
-            a = _in_vectors(builder, limits, a, type, is_static[0])
-            b = _in_vectors(builder, limits, b, type, is_static[1])
+            a = _in_vectors(builder, a, type, is_static[0])
+            b = _in_vectors(builder, b, type, is_static[1])
         return matrices(sizes, a, Strides(*a.strides), b, Strides(*b.strides), False)
 
     return gemm_claims(limits, Gemm(sizes, read, Epilogue.after(node, surroundings), type=type))
@@ -92,7 +92,7 @@ class MatmulLibDNNOp(OpenCLOp):
         sizes = Sizes(count, rows, columns, node.inputs[0].shape[2])
         type = _operand_type(limits, sizes)
         claims = _claims(limits, node, surroundings, sizes, type)
-        if isinstance(claims, Refusal) or not (is_reduced(type) and limits.tensor_core(type)):
+        if isinstance(claims, Refusal) or not (is_reduced(type) and limits.tensor_cores_of(type)):
             return claims
         # tf32 stays on offer to the autotuner, and as a fallback. It may need float32 copies of its operands.
         wider, copies = _claims(limits, node, surroundings, sizes, FLOAT32), estimate(limits, node, math.inf)

@@ -12,13 +12,12 @@ from ....graph import Node
 from ....ops.primitives import CONV
 from ....ops.window import Pair, Window
 from ... import Builder, Claim, Layout, Surroundings
-from ..ops.copy import read_packed
 from ..ops.loops import image_width, vector_width
 from ..ops.window import filter_define, window_record
 from ..runtime.launchers import LibDNNKernelLauncher
 from ..runtime.limits import LAUNCH_SECONDS, Limits, ceil_div
 from ..runtime.source import divisors, integers
-from .depthwise import depthwise_claim, is_depthwise
+from .depthwise import depthwise_claims, is_depthwise, read_taps
 from .epilogue import Epilogue, Printer
 from .gemm import Gemm, Operands, tiled_source, untried
 from .tiles import Tile, tiles_for
@@ -54,7 +53,7 @@ def _blocks(window: Window, pixels: int) -> _Blocks | None:
 
 def _emit(builder: Builder, gemm: Gemm, node: Node, last: Epilogue, tile: Tile, blocks: _Blocks) -> None:
     pointwise, window, (_, _, channels, depth) = gemm.read(builder), node.attrs["window"], gemm.sizes
-    taps, printer = read_packed(builder, node.inputs[1], (2, 3, 1, 0)), Printer(builder)
+    taps, printer = read_taps(builder, node.inputs[1]), Printer(builder, gemm.type)
     code = printer.code(EPILOGUE=printer.epilogue(gemm.epilogue), LAST_EPILOGUE=printer.epilogue(last))
     x, y = pointwise.a.view, builder.write(last.output, Layout.IMAGE)
     arguments = (
@@ -99,9 +98,10 @@ def with_fused_depthwise(
         + last.seconds(limits)
     )
     absorbed = [each for each in (gemm.epilogue.node, node, last.node) if each]
-    apart = depthwise_claim(limits, node, surroundings).seconds
+    apart = min(claim.seconds for claim in depthwise_claims(limits, node, surroundings))
     claims = [replace(claim, seconds=claim.seconds + apart) for claim in alone]
-    for tile in tiles_for(limits, gemm.type):
+    warp_cores = tuple(core for core in limits.tensor_cores if not core.is_warpgroup)
+    for tile in tiles_for(replace(limits, tensor_cores=warp_cores), gemm.type):
         blocks = _blocks(window, tile.rows)
         has_room = 4 * tile.rows * (tile.columns + 4) <= limits.local_bytes
         if not blocks or not has_room or tile.slices > 1 or tile.items < tile.columns:

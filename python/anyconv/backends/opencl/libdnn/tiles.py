@@ -33,6 +33,11 @@ class Tile:
         return 4
 
     @property
+    def widest_store(self) -> int:
+        """The most adjacent columns that a work-item can have."""
+        return 4
+
+    @property
     def items(self) -> int:
         return self.slices * self.slice_items
 
@@ -60,6 +65,9 @@ class Tile:
     def main_loop(self) -> tuple[str, ...]:
         """Its source files."""
         return ("libdnn/main_loop.cl",)
+
+    def fits(self, limits: Limits) -> bool:
+        return self.items <= limits.group_size and self.local_bytes <= limits.local_bytes
 
     def count(self, rows: int, columns: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
@@ -139,6 +147,39 @@ class TensorCoreTile(Tile):
         return f"{super().__str__()}/{self.stages} {self.core.name}"
 
 
+@dataclass(frozen=True)
+class WarpgroupTile(TensorCoreTile):
+    """A tile of wgmma_main_loop.cl. Its MMA has all of its columns, and a warpgroup has whole blocks of 64 rows."""
+
+    @property
+    def widest_store(self) -> int:
+        return 8
+
+    @property
+    def defines(self) -> Defines:
+        return {**super().defines, "OCCUPANCY": self.occupancy}
+
+    @property
+    def main_loop(self) -> tuple[str, ...]:
+        return "libdnn/ptx.cl", "libdnn/wgmma.cl", "libdnn/wgmma_main_loop.cl"
+
+    def fits(self, limits: Limits) -> bool:
+        """A retargeted program may use all of a multiprocessor's local memory, whatever the driver reports."""
+        return self.items <= limits.group_size
+
+    def seconds(self, limits: Limits, groups: int, depth: int) -> float:
+        """What a multiprocessor is busy with, and what each wave of work-groups waits for. Fitted on an H100."""
+        turns, k_tiles = ceil_div(groups, limits.compute_units), ceil_div(depth, self.depth)
+        results, lines = self.rows * self.columns, self.rows + self.columns
+        mmas, copies, epilogue = 11.3e-12 * results, 0.42e-9 * lines, 77e-12 * results
+        own = self.work_rows * self.work_columns  # results
+        waiting = 1.05e-6 + 6e-9 * own + k_tiles * (0.26e-6 / (self.stages - 1) + 0.54e-9 * own)
+        return turns * (k_tiles * (mmas + copies) + epilogue) + ceil_div(turns, self.occupancy) * waiting
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} wgmma"
+
+
 # These and the efficiencies are fitted to every tile's time on 30 layers, at three batch sizes, on an H100.
 _RESIDENT_ITEMS = {16: 1024, 32: 640, 64: 384, 128: 256}  # that a compute unit has registers for, by their results
 _LATENCY_ITEMS = 180  # each wave of resident work-groups takes as long as if it had this many more work-items
@@ -185,15 +226,37 @@ def _tensor_core_tiles(core: TensorCore) -> tuple[Tile, ...]:
     )
 
 
+def _warpgroup_tiles(core: TensorCore) -> tuple[Tile, ...]:
+    """Those that have this MMA's columns. Their estimates need no efficiency."""
+    tiles = (
+        WarpgroupTile(128, 256, 64, 16, 8, 1, core=core, stages=4, occupancy=1),
+        WarpgroupTile(128, 128, 64, 8, 8, 1, core=core, stages=3, occupancy=2),
+        WarpgroupTile(128, 128, 64, 8, 8, 1, core=core, stages=6, occupancy=1),
+        WarpgroupTile(64, 128, 64, 8, 8, 1, core=core, stages=3, occupancy=3),
+        WarpgroupTile(128, 64, 64, 8, 8, 1, core=core, stages=2, occupancy=4),
+        WarpgroupTile(64, 64, 64, 4, 8, 1, core=core, stages=6, occupancy=2),
+        WarpgroupTile(128, 128, 64, 16, 8, 1, effort=1, core=core, stages=3, occupancy=2),
+        WarpgroupTile(64, 128, 64, 8, 8, 1, effort=1, core=core, stages=2, occupancy=4),
+        WarpgroupTile(128, 64, 64, 4, 8, 1, effort=2, core=core, stages=3, occupancy=3),
+    )
+    return tuple(tile for tile in tiles if tile.columns == core.n)
+
+
 @functools.cache
 def tiles_for(limits: Limits, type: StorageType = FLOAT32) -> tuple[Tile, ...]:
     """The tiles that suit a device and operands of this type, each cut down to the device's limits."""
     tiles: Sequence[Tile] = _GPU_TILES if limits.gpu else _CPU_TILES
-    if core := limits.tensor_core(type):
-        tiles = _tensor_core_tiles(core)
+    if cores := limits.tensor_cores_of(type):
+        tiles = [tile for core in cores if not core.is_warpgroup for tile in _tensor_core_tiles(core)]
+        if faster := [tile for core in cores if core.is_warpgroup for tile in _warpgroup_tiles(core)]:
+            # Of mma.sync's, only the small and the narrow ones keep up. The others remain as a fallback.
+            tiles = [
+                *faster,
+                *(replace(tile, effort=1) if tile.rows * tile.columns > 64 * 64 else tile for tile in tiles),
+            ]
     fitting: dict[str, Tile] = {}
     for tile in tiles:
         fitted = tile.within(limits.group_size, limits.local_bytes)
-        if fitted.items <= limits.group_size and fitted.local_bytes <= limits.local_bytes:
+        if fitted.fits(limits):
             fitting.setdefault(str(fitted), fitted)
     return tuple(fitting.values())

@@ -235,7 +235,7 @@ def _has_idle_tap(window: Window) -> bool:
 def winograd_claims(limits: Limits, node: Node, epilogue: Epilogue) -> Sequence[Claim]:
     window, channels = node.attrs["window"], (node.output if node.op is CONV_WEIGHT_GRAD else node.inputs[1]).shape[:2]
     is_plain = (window.kernel, window.stride, window.dilation, node.attrs["groups"]) == ((3, 3), (1, 1), (1, 1), 1)
-    if not is_plain or min(channels) < _LEAST_CHANNELS or limits.tensor_core(limits.activations):
+    if not is_plain or min(channels) < _LEAST_CHANNELS or limits.tensor_cores_of(limits.activations):
         return []
     count = node.inputs[0].shape[0] * math.prod(_tiles(node))
     if node.op is not CONV_WEIGHT_GRAD:

@@ -9,7 +9,7 @@ from ....graph import Edge, Node
 from ....ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
 from ... import Builder, Claim, Layout, Surroundings, View
 from ...view import CHANNELS_LAST
-from ..implementation import OpenCLOp, estimate
+from ..implementation import OpenCLOp, estimate, unfused_seconds
 from ..runtime.launchers import CLCudaAPIKernelLauncher
 from ..runtime.limits import LAUNCH_SECONDS, Limits, ceil_div
 from ..runtime.source import Source, integers
@@ -79,5 +79,5 @@ class Conv2dOpenCLOp(OpenCLOp):
             latency = loop_seconds(depth) + LAUNCH_SECONDS
         else:
             latency = loop_seconds(math.prod(node.inputs[1].shape) // node.output.shape[1])
-        seconds = estimate(self.limits, node, 0.02) + latency
+        seconds = estimate(self.limits, node, 0.02) + latency + unfused_seconds(self.limits, node, surroundings)
         return [Claim("direct", seconds, lambda builder: _PASSES[node.op](builder, self.limits, node))]

@@ -18,8 +18,8 @@ def strided_copy(source: View, destination: View) -> CLCudaAPIKernelLauncher:
     views = source, destination
     loops = nest(views, destination.order, least=3)  # so that nearly all copies share a program
     scalar = element = BITS[source.type.itemsize]
-    if loops[0].strides == (1, 1) and moves_vectors(views, loops[0], loops[1:]):
-        loops[0], element = loops[0].by_fours(), f"{scalar}4"
+    if loops[0].strides == (1, 1) and moves_vectors(views, loops[0], loops[1:], 4):
+        loops[0], element = loops[0].in_vectors(4), f"{scalar}4"
     sizes = [loop.size for loop in loops]
     strides = zip(*(loop.strides for loop in loops), strict=True)
     record = integers(math.prod(sizes)) + divisors(*sizes) + integers(*strides)

@@ -35,6 +35,7 @@ _OPERATIONS = {
     "erf": "erf({})",
     "where": "{} != 0.0f ? {} : {}",
 }
+_QUICK_OPERATIONS = _OPERATIONS | {op: f"quick_{op}({{}})" for op in ("exp", "sigmoid", "erf")}
 
 
 class Expression(NamedTuple):
@@ -51,8 +52,10 @@ class Expression(NamedTuple):
         return len(self.constants) // 4
 
 
-def print_program(instructions: Sequence[Instruction], inputs: Sequence[str], first_constant: int = 0) -> Expression:
-    """`inputs` has the C expression of each input."""
+def print_program(
+    instructions: Sequence[Instruction], inputs: Sequence[str], quick: bool, first_constant: int = 0
+) -> Expression:
+    """`inputs` has the C expression of each input. `quick` allows approximations that suit 16-bit values."""
     statements: list[str] = []
     constants: list[float] = []
     for index, (op, args, immediate) in enumerate(instructions):
@@ -64,7 +67,7 @@ def print_program(instructions: Sequence[Instruction], inputs: Sequence[str], fi
             value = f"scalars.constants[{first_constant + len(constants)}]"
             constants.append(immediate)
         else:
-            value = _OPERATIONS[op].format(*(f"v{arg}" for arg in args))
+            value = (_QUICK_OPERATIONS if quick else _OPERATIONS)[op].format(*(f"v{arg}" for arg in args))
         statements.append(f"const floats v{index} = {value};")
     return Expression(statements, floats(constants or [0]))  # C has no empty arrays
 

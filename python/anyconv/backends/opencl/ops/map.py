@@ -9,7 +9,7 @@ from dataclasses import replace
 from ....graph import FLOAT, Node, Shape
 from ....ops.primitives import Instruction, Program, Result
 from ... import Builder, Claim, Refusal, Surroundings, View
-from ...storage_types import UINT8
+from ...storage_types import UINT8, is_reduced
 from ..implementation import OpenCLOp, estimate
 from ..runtime.limits import MAX_ELEMENTS, Limits, ceil_div, power_of_two_above, power_of_two_below
 from .map_launcher import MapLauncher, Nest, operands
@@ -28,7 +28,8 @@ def _memory_order(views: Sequence[View]) -> list[int]:
 def _share(limits: Limits, loops: Nest, may_split: bool) -> tuple[int, int]:
     """How a reduction is shared out: among the lanes of a work-group, and among chunks."""
     kept, reduced = loops.counts
-    wanted = max(ceil_div(limits.busy_items, kept), ceil_div(reduced, _LONGEST_SUM))
+    fours = max(loops.vector // 4, 1)  # a wider vector is the work of that many work-items, or terms
+    wanted = max(ceil_div(limits.busy_items, kept * fours), ceil_div(reduced, _LONGEST_SUM))
     if loops.along_reduced:
         lanes = min(limits.group_size, power_of_two_below(reduced // 4))
     else:
@@ -36,13 +37,17 @@ def _share(limits: Limits, loops: Nest, may_split: bool) -> tuple[int, int]:
         # need the work-groups more.
         neighbours = min(power_of_two_above(kept), 16 if may_split else 1)
         lanes = min(max(limits.group_size // neighbours, 1), power_of_two_above(wanted), power_of_two_below(reduced))
-    chunks = min(ceil_div(wanted, lanes), reduced // (lanes * _SHORTEST_SUM), 2**15) if may_split else 1
+    chunks = min(ceil_div(wanted, lanes), reduced * fours // (lanes * _SHORTEST_SUM), 2**15) if may_split else 1
     return lanes, max(chunks, 1)
 
 
 def _whole(limits: Limits, program: Program, views: Sequence[View], order: Sequence[int] | None = None) -> MapLauncher:
     """One work-item for each kept position."""
-    return MapLauncher(limits, program, operands(views), tuple(_memory_order(views) if order is None else order))
+    most = max(view.distinct_elements for view in views)
+    widest = 8 if all(is_reduced(view.type) for view in views if view.distinct_elements == most) else 4  # 16 bytes
+    return MapLauncher(
+        limits, program, operands(views), tuple(_memory_order(views) if order is None else order), widest
+    )
 
 
 def _partials(builder: Builder, total: View, chunks: int, order: Sequence[int]) -> View:
@@ -74,8 +79,8 @@ def add_map(
     for index, partial in partials.items():
         first = partial._replace(shape=partial.shape[1:], strides=partial.strides[1:])
         views[len(reads) + index] = first.broadcast(shape)
-    stride, vectors = next(iter(totals.values())).size, launcher.loops.vector > 1
-    launcher = MapLauncher(limits, program, operands(views), launcher.order, vectors, lanes, chunks, stride)
+    stride, vector = next(iter(totals.values())).size, launcher.loops.vector
+    launcher = MapLauncher(limits, program, operands(views), launcher.order, vector, lanes, chunks, stride)
     builder.add(launcher, reads, [partials.get(index, view) for index, view in enumerate(writes)])
     results = [Result(position, program.results[index].reduction) for position, index in enumerate(totals)]
     _combine(builder, limits, results, list(partials.values()), list(totals.values()))

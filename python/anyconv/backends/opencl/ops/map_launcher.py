@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ....graph import HOST
 from ....ops.primitives import Program
 from ... import Buffer, View
-from ...storage_types import BOOLEAN
+from ...storage_types import BOOLEAN, is_reduced
 from ..runtime.launchers import CLCudaAPIKernelLauncher, KernelLauncher, Launch
 from ..runtime.limits import Limits, ceil_div
 from ..runtime.source import Source, divisors, integers
@@ -19,6 +19,7 @@ from .expression import declare, print_program
 from .loops import Loop, moves_vectors, nest
 
 _NOWHERE = Buffer(HOST, 0)
+_REPEATS = 4
 
 
 class Nest(NamedTuple):
@@ -38,18 +39,18 @@ class Nest(NamedTuple):
 
 def operands(views: Iterable[View]) -> tuple[View, ...]:
     """All of the views that a kernel depends on, so that equal work gives equal records."""
-    return tuple(View(_NOWHERE, view.type, view.shape, view.strides, view.offset % 4) for view in views)
+    return tuple(View(_NOWHERE, view.type, view.shape, view.strides, view.offset % 8) for view in views)
 
 
 @functools.lru_cache(maxsize=256)
-def loops_of(views: Sequence[View], axes: Sequence[int], order: Sequence[int], vectors: bool = True) -> Nest:
+def loops_of(views: Sequence[View], axes: Sequence[int], order: Sequence[int], widest: int) -> Nest:
     kept = nest(views, [axis for axis in order if axis not in axes])
     reduced = nest(views, [axis for axis in order if axis in axes]) if axes else []
     along_reduced = bool(order) and order[-1] in axes
     inner, outer = (reduced, kept) if along_reduced else (kept, reduced)
-    vector = 4 if vectors and moves_vectors(views, inner[0], inner[1:] + outer) else 1
-    if vector == 4:
-        inner[0] = inner[0].by_fours()
+    widths = (width for width in (8, 4) if width <= widest and moves_vectors(views, inner[0], inner[1:] + outer, width))
+    vector = next(widths, 1)
+    inner[0] = inner[0].in_vectors(vector)
     return Nest(tuple(kept), tuple(reduced), along_reduced, vector)
 
 
@@ -59,7 +60,7 @@ class MapLauncher(KernelLauncher):
     program: Program
     views: tuple[View, ...]  # the `operands` of the reads and the writes, broadcast to one shape
     order: tuple[int, ...]  # of the axes, outermost first
-    vectors: bool = True
+    widest: int  # vector
     lanes: int = 1
     chunks: int = 1
     chunk_stride: int = 0
@@ -68,7 +69,7 @@ class MapLauncher(KernelLauncher):
 
     @property
     def loops(self) -> Nest:
-        return loops_of(self.views, self.program.axes, self.order, self.vectors)
+        return loops_of(self.views, self.program.axes, self.order, self.widest)
 
     def configure(self, group_size: int) -> Launch:
         return _printed(self).configure(group_size)
@@ -79,26 +80,32 @@ def _printed(work: MapLauncher) -> CLCudaAPIKernelLauncher:
     program, views, loops = work.program, work.views, work.loops
     first_output = len(views) - len(program.results)
     tail = len(program.instructions) if work.tail is None else work.tail
+    types, every = [view.type for view in views], loops.kept + loops.reduced
+    moves = [sum(1 << i for i, loop in enumerate(every) if loop.strides[index]) for index in range(len(views))]
+    at = [f"AT({index}, {mask})" for index, mask in enumerate(moves)]
     loads = [
-        f"{'SPLAT' if loops.vector > 1 and not stride else 'LOAD'}({view.type.opencl}, AT({index}))"
+        f"{'SPLAT' if loops.vector > 1 and not stride else 'LOAD'}({view.type.opencl}, {at[index]})"
         for index, (view, stride) in enumerate(zip(views[:first_output], loops.inner.strides, strict=False))
     ]
-    expression = print_program(program.instructions, loads)
+    expression = print_program(program.instructions, loads, any(map(is_reduced, types)))
     body, after = list(expression.statements[:tail]), list(expression.statements[tail:])
     reductions = maxima = 0
     for index, (instruction, reduction) in enumerate(program.results, first_output):
         if reduction:
             maxima |= (reduction == "max") << reductions
             body.append(f"ACCUMULATE({reductions}, v{instruction});")
-            after.append(f"STORE_KEPT({index}, totals[{reductions}]);")
+            after.append(f"STORE_KEPT(float, {at[index]}, totals[{reductions}]);")
             reductions += 1
         elif instruction >= tail:
-            after.append(f"STORE_KEPT({index}, v{instruction});")
+            after.append(f"STORE_KEPT({types[index].opencl}, {at[index]}, v{instruction});")
         else:
             value = f"TRUTH(v{instruction} != 0.0f)" if views[index].type is BOOLEAN else f"v{instruction}"
-            body.append(f"STORE({views[index].type.opencl}, AT({index}), {value});")
+            body.append(f"STORE({types[index].opencl}, {at[index]}, {value});")
 
-    types, every = [view.type for view in views], loops.kept + loops.reduced
+    # With 16-bit tensors, the float32 operands that are broadcast would take most of the L1 cache's bandwidth.
+    repeats = _REPEATS if work.limits.gpu and loops.vector == 8 and not reductions else 1
+    sizes, repeated = [loop.size for loop in every], min(1, len(every) - 1)
+    extent, sizes[repeated] = sizes[repeated], ceil_div(sizes[repeated], repeats)
     source = Source.of(
         "opencl/map.cl",
         VECTOR=loops.vector,
@@ -111,14 +118,16 @@ def _printed(work: MapLauncher) -> CLCudaAPIKernelLauncher:
         MAXIMA=maxima,
         LARGEST_GROUP=work.limits.group_size,
         LOADS_IN_FLIGHT=4 if work.limits.gpu else 1,
+        REPEATS=repeats,
+        REPEATED_LOOP=repeated,
         TENSORS=declare("INPUT", types[:first_output]) + declare("OUTPUT", types[first_output:], first_output),
         PROGRAM=" ".join(body),
         AFTER_REDUCTION=" ".join(after),
     )
-    kept, reduced = loops.counts
+    kept, reduced = math.prod(sizes[: len(loops.kept)]), loops.counts[1]
     record = (
-        integers(kept, reduced, work.lanes, ceil_div(reduced, work.chunks), work.chunk_stride)
-        + divisors(*(loop.size for loop in every))
+        integers(kept, reduced, work.lanes, ceil_div(reduced, work.chunks), work.chunk_stride, extent)
+        + divisors(*sizes)
         + integers(*zip(*(loop.strides for loop in every), strict=True))
         + expression.constants
     )

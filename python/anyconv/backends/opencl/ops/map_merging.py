@@ -7,19 +7,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ....graph import FLOAT
 from ....ops.primitives import Instruction, Program, Result
 from ... import Step, View
-from ...storage_types import FLOAT32
+from ...storage_types import is_reduced
+from ..runtime.limits import ARGUMENT_BYTES
 from .map_launcher import MapLauncher, operands
 
 _SMALL = 2**16  # elements whose launch costs more than any order of visiting them
-_ARGUMENT_BYTES = 1024  # that every device takes
 
 
 def _is_flat(work: MapLauncher) -> bool:
-    """Whether it is one loop with no reduction, in which each float32 operand is contiguous or a single value."""
+    """Whether it is one loop with no reduction, over floats that are each contiguous or a single value."""
     loops = work.loops
-    is_plain = not loops.reduced and len(loops.kept) == 1 and all(view.type is FLOAT32 for view in work.views)
+    is_plain = not loops.reduced and len(loops.kept) == 1 and all(view.type.logical == FLOAT for view in work.views)
     return is_plain and set(loops.inner.strides) <= {0, loops.vector}
 
 
@@ -39,7 +40,8 @@ def merged_maps(first: Step, second: Step) -> Step | None:
     if first.writes[final[0]].size != count or not first.writes[final[0]].is_dense(first.writes[final[0]].order):
         return None
     written = {view.buffer for view in first.writes}
-    is_contiguous = head.loops.inner.strides[len(inputs) + final[0]] == head.loops.vector
+    loops = head.loops
+    is_contiguous = loops.along_reduced or loops.inner.strides[len(inputs) + final[0]] == loops.vector
     if count > _SMALL and not (is_contiguous and any(view.buffer in written for view in second.reads)):
         return None
 
@@ -54,7 +56,7 @@ def merged_maps(first: Step, second: Step) -> Step | None:
             view, operand = second.reads[int(immediate)], beside_anchor(rest.views[int(immediate)])
             if view.buffer in written:
                 same = (i for i in final if outputs[i] == operand and _start(first.writes[i]) == _start(view))
-                if (index := next(same, None)) is None:
+                if (index := next(same, None)) is None or is_reduced(view.type):  # it would miss its rounding
                     return None
                 if not results[index].reduction:
                     numbers.append(results[index].instruction)
@@ -70,7 +72,7 @@ def merged_maps(first: Step, second: Step) -> Step | None:
     results += tuple(Result(numbers[result.instruction]) for result in rest.program.results)
     views = operands((*inputs, *outputs, *map(beside_anchor, rest.views[len(second.reads) :])))
     merged = replace(head, program=Program(tuple(instructions), results, head.program.axes), views=views, tail=tail)
-    if merged.loops.counts != head.loops.counts or _argument_bytes(merged) > _ARGUMENT_BYTES:
+    if merged.loops.counts != head.loops.counts or _argument_bytes(merged) > ARGUMENT_BYTES:
         return None
     return Step(merged, tuple(reads), first.writes + second.writes)
 
@@ -83,4 +85,4 @@ def _argument_bytes(work: MapLauncher) -> int:
     """The tensors, and the record of map.cl."""
     loops = len(work.loops.kept + work.loops.reduced)
     constants = sum(instruction.op == "constant" for instruction in work.program.instructions)
-    return len(work.views) * (16 + 4 * loops) + 12 * loops + 4 * constants + 24
+    return len(work.views) * (16 + 4 * loops) + 12 * loops + 4 * constants + 28

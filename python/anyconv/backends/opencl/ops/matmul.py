@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ....graph import Node
 from ... import Builder, Claim, Layout, Surroundings
-from ..implementation import OpenCLOp, estimate
+from ..implementation import OpenCLOp, estimate, unfused_seconds
 from ..runtime.launchers import CLCudaAPIKernelLauncher
 from ..runtime.source import Source, divisors, integers
 
@@ -28,4 +28,5 @@ class MatmulOpenCLOp(OpenCLOp):
                 CLCudaAPIKernelLauncher(Source.of("opencl/matmul.cl"), "matmul", (record,), c.size), [a, b], [c]
             )
 
-        return [Claim("direct", estimate(self.limits, node, 0.02) + loop_seconds(depth), emit)]
+        latency = loop_seconds(depth) + unfused_seconds(self.limits, node, surroundings)
+        return [Claim("direct", estimate(self.limits, node, 0.02) + latency, emit)]

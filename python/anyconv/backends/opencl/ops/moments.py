@@ -66,8 +66,8 @@ def join_moments(builder: Builder, limits: Limits, node: Node, means: View, devi
     # The same sums again, around the first chunk's mean.
     total = (sets, 1, channels)
     origin, offset, square = means._replace(shape=total), builder.scratch(total), builder.scratch(total)
-    steps = [("sub", (0, 3)), ("mul", (5, 2)), ("mul", (6, 5)), ("add", (7, 1)), ("div", (6, 4)), ("div", (8, 4))]
-    join = Program(_program(steps, 4, pixels), (Result(9, "sum"), Result(10, "sum")), (1,))
+    steps = [("sub", (0, 3)), ("mul", (5, 2)), ("mul", (6, 5)), ("add", (7, 1)), ("mul", (6, 4)), ("mul", (8, 4))]
+    join = Program(_program(steps, 4, 1 / pixels), (Result(9, "sum"), Result(10, "sum")), (1,))
     add_map(builder, limits, join, shape, [means, deviations, counts, origin], [offset, square], "reduce")
     steps = [("add", (0, 1)), ("mul", (1, 1)), ("sub", (2, 5)), ("max", (6, 3))]
     outputs = [view._replace(shape=total, strides=(view.strides[0], 0, view.strides[1])) for view in (mean, variance)]

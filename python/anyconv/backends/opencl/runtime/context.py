@@ -14,8 +14,9 @@ import pyopencl as cl
 
 from ....errors import DeviceError
 from ....system.thread_pool import ThreadPool
-from .driver import driver_calls, keep_in_children
+from .driver import compute_capability, driver_calls, keep_in_children
 from .program_cache import load_binary, store_binary
+from .retargeting import needs_retargeting, retargeted
 from .source import Source
 
 _BUILD_LOCK = threading.Lock()  # one for all contexts, since warning filters belong to the process
@@ -32,6 +33,8 @@ def _options(device: cl.Device) -> list[str]:
     options = ["-cl-std=CL1.2", "-cl-denorms-are-zero", "-w"]
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")  # so that floor(6 / 3) is 2
+    if compute_capability(device) >= (8, 0):
+        options.append("-DINLINE_PTX")
     return options
 
 
@@ -104,6 +107,8 @@ class DeviceContext:
     def from_source(self, device: cl.Device, text: str) -> cl.Program:
         program = cl.Program(self.context, text)
         program.build(_options(device), [device], cache_dir=False)  # type: ignore[arg-type]  # no cache of its own
+        if needs_retargeting(text):
+            return self.from_binary(device, retargeted(max(program.binaries, key=len)))
         return program
 
     def from_binary(self, device: cl.Device, binary: bytes) -> cl.Program:

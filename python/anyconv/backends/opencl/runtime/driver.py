@@ -85,6 +85,13 @@ def is_gpu(device: cl.Device) -> bool:
     return not device.type & cl.device_type.CPU
 
 
+def compute_capability(device: cl.Device) -> tuple[int, int]:
+    """(0, 0) but under NVIDIA's own driver, since only its compiler takes inline PTX."""
+    if device.platform.name != "NVIDIA CUDA":
+        return 0, 0
+    return device.compute_capability_major_nv, device.compute_capability_minor_nv
+
+
 def _is_usable(device: cl.Device) -> bool:
     language = re.search(r"(\d+)\.(\d+)", device.opencl_c_version)
     recent = language is not None and tuple(map(int, language.groups())) >= (1, 2)

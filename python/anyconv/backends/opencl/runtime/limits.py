@@ -9,11 +9,12 @@ import pyopencl as cl
 from ....graph import Primitive
 from ...precisions import PRECISIONS
 from ...storage_types import FLOAT32, StorageType
-from .driver import is_gpu
+from .driver import compute_capability, is_gpu
 from .tensor_cores import TensorCore, tensor_cores_for
 
 LARGEST_GROUP = 256  # work-items; no kernel gains from more
 MAX_ELEMENTS = 2**31 - 2**20  # of one tensor: kernels index with `int`, and a grid's surplus must fit too
+ARGUMENT_BYTES = 1024  # of a kernel, that every device takes
 LAUNCH_SECONDS = 4e-6
 
 
@@ -28,13 +29,6 @@ def power_of_two_above(number: int) -> int:
 
 def ceil_div(number: int, divisor: int) -> int:
     return -(-number // divisor)
-
-
-def _tensor_cores(device: cl.Device) -> tuple[TensorCore, ...]:
-    """Only NVIDIA's own compiler takes inline PTX."""
-    if device.platform.name != "NVIDIA CUDA":
-        return ()
-    return tensor_cores_for((device.compute_capability_major_nv, device.compute_capability_minor_nv))
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ class Limits:
             device.local_mem_size,
             device.max_mem_alloc_size,
             device.global_mem_size,
-            _tensor_cores(device),
+            tensor_cores_for(compute_capability(device)),
         )
 
     @property
@@ -71,10 +65,10 @@ class Limits:
         is_rounded = gemm in PRECISIONS[self.precision].gemms and all(count % 4 == 0 for count in channels)
         return self.activations if is_rounded else FLOAT32
 
-    def tensor_core(self, type: StorageType) -> TensorCore | None:
-        """The one that multiplies operands of this type, if the device has one and the precision allows it."""
+    def tensor_cores_of(self, type: StorageType) -> list[TensorCore]:
+        """Those that multiply operands of this type, and that the precision allows."""
         allowed = PRECISIONS[self.precision].operands
-        return next((core for core in self.tensor_cores if core.storage is type and core.name in allowed), None)
+        return [core for core in self.tensor_cores if core.storage is type and core.name in allowed]
 
     @property
     def most_floats(self) -> int:

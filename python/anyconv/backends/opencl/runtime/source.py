@@ -32,7 +32,7 @@ class Source:
 
     @classmethod
     def of(cls, *files: str, **defines: int | str) -> Source:
-        return cls(("opencl/tensor.cl", *files), tuple(defines.items()))
+        return cls(("opencl/tensor.cl", "opencl/functions.cl", *files), tuple(defines.items()))
 
     def defining(self, defines: Defines) -> Source:
         return Source(self.files, (*self.defines, *defines.items()))

@@ -10,7 +10,7 @@ from .source import Defines
 
 @dataclass(frozen=True)
 class TensorCore:
-    """A warp's C += A B, where A is m x k and B is k x n. C is float32."""
+    """A warp's or a warpgroup's C += A B, where A is m x k and B is k x n. C is float32."""
 
     name: str  # of the operands' format, as in `Precision.operands` and in the names of tiles
     storage: StorageType  # of the operands in memory
@@ -21,6 +21,8 @@ class TensorCore:
     capability: tuple[int, int]  # the least compute capability
     rate: float  # its throughput, as a multiple of tf32's
     truncates: bool = False  # whether it drops the low bits of float32 operands, which the kernel must round first
+    # Whether it is a wgmma: four warps issue it together, on operands in local memory. No later architecture has it.
+    is_warpgroup: bool = False
 
     @property
     def defines(self) -> Defines:
@@ -42,9 +44,19 @@ MMA_BF16 = TensorCore(
     "bf16", BFLOAT16, 16, 8, 16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", (8, 0), rate=2
 )
 
-TENSOR_CORES = (MMA_TF32, MMA_FP16, MMA_BF16)
+
+def _wgmma(name: str, storage: StorageType, ptx_type: str, n: int) -> TensorCore:
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{ptx_type}.{ptx_type}"
+    return TensorCore(name, storage, 64, n, 16, instruction, (9, 0), rate=3, is_warpgroup=True)
+
+
+WGMMA_FP16 = tuple(_wgmma("fp16", FLOAT16, "f16", n) for n in (64, 128, 256))
+WGMMA_BF16 = tuple(_wgmma("bf16", BFLOAT16, "bf16", n) for n in (64, 128, 256))
+
+TENSOR_CORES = (MMA_TF32, MMA_FP16, MMA_BF16, *WGMMA_FP16, *WGMMA_BF16)
 
 
 def tensor_cores_for(capability: tuple[int, int]) -> tuple[TensorCore, ...]:
     """Those of an NVIDIA GPU with this compute capability."""
-    return tuple(core for core in TENSOR_CORES if core.capability <= capability)
+    cores = (core for core in TENSOR_CORES if core.capability <= capability)
+    return tuple(core for core in cores if core.capability == capability or not core.is_warpgroup)
