@@ -34,6 +34,7 @@ from .runtime.context import DeviceContext, describe
 from .runtime.driver import native_driver
 from .runtime.launchers import KernelLauncher, Launch
 from .runtime.limits import Limits, power_of_two_below
+from .runtime.precompilation import precompile
 from .runtime.segment import Direction, OpenCLSegment
 from .runtime.space import OpenCLSpace
 from .runtime.staging import Staging
@@ -121,6 +122,7 @@ class OpenCLEngine(Engine):
         try:
             while pending:
                 sources = [launch.source for launch in pending.values()]
+                precompile(self.context, self.device, sources)
                 programs = self.context.build(self.device, sources)
                 built, pending = pending, {}
                 for index, launch in built.items():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from anyconv.backends.opencl.runtime import program_cache
+from anyconv.backends.opencl.runtime import precompilation, program_cache
 from anyconv.backends.opencl.runtime.context import DeviceContext
 from anyconv.backends.opencl.runtime.source import Source
 
@@ -35,6 +35,14 @@ def test_a_damaged_program_never_reaches_the_driver_and_is_compiled_again(hardwa
 def test_a_cache_that_cannot_be_written_is_no_error(hardware, folder):
     folder.touch()
     assert compiled_by_a_new_context(hardware) == [UNIFORM]
+
+
+def test_children_fill_the_cache_and_one_that_fails_is_no_error(hardware, monkeypatch):
+    monkeypatch.setattr(precompilation, "_SERIAL_PLATFORMS", [hardware.platform.name])
+    monkeypatch.setattr(precompilation, "_LEAST_SHARE", 1)
+    monkeypatch.setattr(precompilation, "usable_processors", lambda: 2)
+    precompilation.precompile(DeviceContext([hardware]), hardware, [UNIFORM, Source.of("opencl/copy.cl")])  # no defines
+    assert compiled_by_a_new_context(hardware) == []
 
 
 def test_no_flipped_bit_cut_or_exchange_of_files_goes_unnoticed():

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import json
 import os
-import pickle
 import subprocess
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import pyopencl as cl
+
 from ....system.thread_pool import ThreadPool
 from ...engine import KnownAnswerTest
-from . import source
-from .context import DeviceContext, describe
-from .driver import list_devices
+from .children import run_child
+from .context import DeviceContext
 from .known_answer import Verdict, run_all
+from .limits import Limits
 
 if TYPE_CHECKING:
     from ..engine import OpenCLEngine
 
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _MARK = "\nanyconv: "  # drivers print too
 _SECONDS = 300  # for each test, with its compilation
 _STOPPED = (-2, -9, -15)  # by SIGINT, SIGKILL or SIGTERM, which are not the driver's doing
@@ -43,12 +43,9 @@ def run_isolated(engine: OpenCLEngine, tests: Sequence[KnownAnswerTest]) -> list
 
 def _in_child(engine: OpenCLEngine, tests: Sequence[KnownAnswerTest]) -> list[Verdict | None]:
     unknown: list[Verdict | None] = [None] * len(tests)
-    if not sys.executable or getattr(sys, "frozen", False):
-        return unknown
-    job = pickle.dumps((type(engine), describe(engine.device), engine.name, engine.limits, dict(source.texts), tests))
-    command = [sys.executable, "-c", _PROGRAM, *map(str, sys.path)]
+    job = type(engine), engine.name, engine.limits, tests
     try:
-        done = subprocess.run(command, input=job, capture_output=True, timeout=_SECONDS * len(tests), check=False)
+        done = run_child(_run_tests, engine.device, *job, seconds=_SECONDS * len(tests))
         output, ending = done.stdout, Verdict("crashes the driver", is_lasting=done.returncode not in _STOPPED)
     except subprocess.TimeoutExpired as error:
         output, ending = error.stdout or b"", Verdict("hangs the driver")
@@ -64,11 +61,10 @@ def _report(message: object) -> None:
     os.write(sys.stdout.fileno(), f"{_MARK}{json.dumps(message)}\n".encode())
 
 
-def serve() -> None:
+def _run_tests(
+    device: cl.Device, engine_type: type[OpenCLEngine], name: str, limits: Limits, tests: Sequence[KnownAnswerTest]
+) -> None:
     """The child. It compiles the parent's texts, and leaves the binaries in the cache for it."""
-    engine_type, description, name, limits, texts, tests = pickle.load(sys.stdin.buffer)
-    source.texts.update(texts)
-    device = next(each for each in list_devices() if describe(each) == description)
     engine = engine_type(DeviceContext([device]), device, name, limits)
     _report("ready")
     try:

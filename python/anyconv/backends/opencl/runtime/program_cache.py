@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 from pathlib import Path
 
 from ....system.files import atomic_write, cache_directory
@@ -28,6 +29,13 @@ def load_binary(key: str, folder: str = "programs") -> bytes | None:
         return None
     binary = contents[len(_header("", b"")) :]
     return binary if contents.startswith(_header(key, binary)) else None
+
+
+def is_writable() -> bool:
+    folder = _path("").parent
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
 
 
 def store_binary(key: str, binary: bytes, folder: str = "programs") -> None:
