@@ -105,8 +105,8 @@ def test_a_convolution_in_fp16_pads_three_channels_and_adds_an_fp16_residual(on_
         (CONV, (1, 8, 40, *STRIDED[3:]), WarpgroupTile(64, 64, 64, 4, 8, 1, stages=2, core=WGMMA_FP16[0])),
         (
             CONV_WEIGHT_GRAD,
-            (2, 8, 72, *STRIDED[3:]),
-            WarpgroupTile(128, 128, 64, 8, 8, 1, stages=4, core=WGMMA_BF16[1]),
+            (2, 4, 72, *STRIDED[3:]),
+            WarpgroupTile(128, 64, 64, 4, 8, 1, stages=4, core=WGMMA_BF16[0]),
         ),
     ],
     ids=["K-major", "MN-major"],
