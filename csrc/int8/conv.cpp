@@ -86,7 +86,7 @@ class Conv final : public Step {
   // Threads share out the pixels of a large image, and the filters of a small one. Sharing out filters divides the
   // weights that each thread fetches, but all of them then read the input, much of it from another core's cache.
   void plan_tasks(const Target& target) {
-    constexpr Index together_bytes = 128 << 10;
+    constexpr Index together_bytes = 64 << 10;
     constexpr double bytes_per_cycle = 5;
     strip_ = packed_.filters > int8_block::width ? int8_block::width : packed_.padded_filters;
     const Index blocks = divide_up(y_.pixels(), gemm_.mr), strips = divide_up(packed_.filters, strip_);

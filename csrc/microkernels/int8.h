@@ -70,9 +70,9 @@ struct Int8DepthwiseArgs {
     Index pixel_stride;  // 0 for a row of padding
   };
 
-  const Row* rows;  // for each output row, `words` times as many as a word has operands
+  const Row* rows;  // for each output row and kernel row
   Index output_rows, outputs, channels;
-  Index words, kernel_width, stride, dilation;
+  Index kernel_height, kernel_width, stride, dilation;
   Index before, inside, after;  // the columns that the outputs read: padding, pixels, padding
   Byte zero;
   const std::int8_t* weights;  // [vector][word][kernel column][lane][operand]

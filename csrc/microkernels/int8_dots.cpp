@@ -57,16 +57,32 @@ void stage(const Byte* from, Index pixel_stride, Index channel_stride, Index pix
   }
 }
 
-ANYCONV_INLINE void interleave_line(const Int8DepthwiseArgs::Row* rows, Index channel, int count, Index pixels,
-                                    std::int32_t* to) {
-  const Byte* from[word_size];
-  Index strides[word_size];
+// The last word of a kernel column may have fewer rows.
+template <int Rows = word_size>
+ANYCONV_INLINE void interleave_line(const Int8DepthwiseArgs::Row* rows, Index height, Index channel, int count,
+                                    Index pixels, std::int32_t* to) {
+  if constexpr (Rows > 1) {
+    if (height < Rows) return interleave_line<Rows - 1>(rows, height, channel, count, pixels, to);
+  }
+  const Byte* from[Rows];
+  Index strides[Rows];
   ANYCONV_UNROLL
-  for (int i = 0; i < word_size; ++i) from[i] = rows[i].first + channel, strides[i] = rows[i].pixel_stride;
+  for (int i = 0; i < Rows; ++i) from[i] = rows[i].first + channel, strides[i] = rows[i].pixel_stride;
   for (Index pixel = 0; pixel < pixels; ++pixel) {
     store(to + pixel * lanes, interleave(from, count));
     ANYCONV_UNROLL
-    for (int i = 0; i < word_size; ++i) from[i] += strides[i];
+    for (int i = 0; i < Rows; ++i) from[i] += strides[i];
+  }
+}
+
+__attribute__((noinline)) void interleave_lines(const Int8DepthwiseArgs& args, Index row, Index channel) {
+  const Index span = args.before + args.inside + args.after, left = args.channels - channel;
+  std::int32_t* to = args.line + args.before * lanes;
+  for (Index tap = 0; tap < args.kernel_height; tap += word_size, to += span * lanes) {
+    const Int8DepthwiseArgs::Row* rows = args.rows + row * args.kernel_height + tap;
+    const Index height = args.kernel_height - tap;
+    left >= lanes ? interleave_line(rows, height, channel, lanes, args.inside, to)
+                  : interleave_line(rows, height, channel, static_cast<int>(left), args.inside, to);
   }
 }
 
@@ -76,30 +92,25 @@ void depthwise_with(const Int8DepthwiseArgs& given) {
   constexpr int tile = int8_block::depthwise_tile;
   const Int8DepthwiseArgs args = given;
   const Index span = args.before + args.inside + args.after, step = (Stride ? Stride : args.stride) * lanes;
+  const Index height = (args.kernel_height + word_size - 1) / word_size;  // in words
   const unsigned ones = word_size == 4 ? 0x01010101 : 0x00010001;
   const IntVec padding = IntVec{} + static_cast<int>(ones * (args.zero ^ operand_shift));
-  for (Index word = 0; word < args.words; ++word) {
+  for (Index word = 0; word < height; ++word) {
     std::int32_t* line = args.line + word * span * lanes;
     for (Index i = 0; i < args.before; ++i) store(line + i * lanes, padding);
     for (Index i = span - args.after; i < span; ++i) store(line + i * lanes, padding);
   }
   for (Index channel = 0; channel < args.channels; channel += lanes) {
     const IntVec initial = load(args.initial + channel);
-    const std::int8_t* const filters = args.weights + channel * args.words * args.kernel_width * sizeof(int);
+    const std::int8_t* const filters = args.weights + channel * height * args.kernel_width * sizeof(int);
     for (Index row = 0; row < args.output_rows; ++row) {
-      for (Index word = 0; word < args.words; ++word) {
-        const Int8DepthwiseArgs::Row* rows = args.rows + (row * args.words + word) * word_size;
-        std::int32_t* const to = args.line + (word * span + args.before) * lanes;
-        const Index left = args.channels - channel;
-        left >= lanes ? interleave_line(rows, channel, lanes, args.inside, to)
-                      : interleave_line(rows, channel, static_cast<int>(left), args.inside, to);
-      }
+      interleave_lines(given, row, channel);
       for (Index output = 0; output < args.outputs; output += tile) {
         IntVec sums[tile];
         ANYCONV_UNROLL
         for (int i = 0; i < tile; ++i) sums[i] = initial;
         const std::int8_t* weights = filters;
-        for (Index word = 0; word < args.words; ++word) {
+        for (Index word = 0; word < height; ++word) {
           const std::int32_t* words = args.line + word * span * lanes + output * step;
           for (Index tap = 0; tap < args.kernel_width;
                ++tap, words += args.dilation * lanes, weights += sizeof(IntVec)) {

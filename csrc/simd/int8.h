@@ -5,7 +5,8 @@
 //   load_bytes, store_bytes         the first few of a ByteVec
 //   Table                           a lookup in 256 bytes
 //   word_size, operand_shift        how many operands a 32-bit lane has, and what they are less than their activations
-//   dot, interleave                 the dot product of words, and words from rows of bytes
+//   dot                             the dot product of words
+//   interleave                      word i from byte i of each row; where rows are missing, any operand
 #pragma once
 
 #include "microkernels/int8.h"

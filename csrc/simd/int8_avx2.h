@@ -76,10 +76,10 @@ ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
   return sum;
 }
 
-// Word i has byte i of each row.
-ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[word_size], int count) {
-  const __m128i first = _mm_unpacklo_epi8(load_quarter(rows[0], count), load_quarter(rows[1], count));
-  const __m128i second = _mm_unpacklo_epi8(load_quarter(rows[2], count), load_quarter(rows[3], count));
+template <int Rows>
+ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[Rows], int count) {
+  const __m128i first = _mm_unpacklo_epi8(load_quarter(rows[0], count), load_quarter(rows[1 % Rows], count));
+  const __m128i second = _mm_unpacklo_epi8(load_quarter(rows[2 % Rows], count), load_quarter(rows[3 % Rows], count));
   return reinterpret_cast<IntVec>(
       _mm256_set_m128i(_mm_unpackhi_epi16(first, second), _mm_unpacklo_epi16(first, second)));
 }
@@ -95,9 +95,9 @@ ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
   return sum;
 }
 
-// Word i has byte i of each row.
-ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[word_size], int count) {
-  const __m128i pairs = _mm_unpacklo_epi8(load_quarter(rows[0], count), load_quarter(rows[1], count));
+template <int Rows>
+ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[Rows], int count) {
+  const __m128i pairs = _mm_unpacklo_epi8(load_quarter(rows[0], count), load_quarter(rows[1 % Rows], count));
   return reinterpret_cast<IntVec>(_mm256_cvtepu8_epi16(pairs));
 }
 

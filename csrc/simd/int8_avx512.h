@@ -91,13 +91,14 @@ ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
 
 #endif
 
-// Word i has byte i of each row. A load broadcasts a row to all four quarters for free, and one shuffle places it.
-ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[word_size], int count) {
+// A load broadcasts a row to all four quarters for free, and one shuffle places it.
+template <int Rows>
+ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[Rows], int count) {
   constexpr __mmask64 first_operands = 0x1111111111111111;
   const __m512i sources = raw(lane_numbers() * 0x01010101);
   __m512i words = _mm512_setzero_si512();
   ANYCONV_UNROLL
-  for (int i = 0; i < word_size; ++i) {
+  for (int i = 0; i < Rows; ++i) {
     const __m512i row = _mm512_maskz_broadcast_i32x4(all_lanes, load_quarter(rows[i], count));
     words = _mm512_mask_shuffle_epi8(words, first_operands << (i * 4 / word_size), row, sources);
   }

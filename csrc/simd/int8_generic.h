@@ -76,11 +76,10 @@ ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
 
 #endif
 
-// Word i has byte i of each row.
-ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[word_size], int count) {
+template <int Rows>
+ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[Rows], int count) {
   WrappingVec words{};
-  for (int i = 0; i < word_size; ++i)
-    words |= reinterpret_cast<WrappingVec>(widen(rows[i], count)) << 32 / word_size * i;
+  for (int i = 0; i < Rows; ++i) words |= reinterpret_cast<WrappingVec>(widen(rows[i], count)) << 32 / word_size * i;
   return reinterpret_cast<IntVec>(words);
 }
 

@@ -52,10 +52,10 @@ ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
   return vdotq_s32(sum, vreinterpretq_s8_s32(operands), vreinterpretq_s8_s32(weights));
 }
 
-// Word i has byte i of each row.
-ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[word_size], int count) {
-  const uint32x4_t quarters{load_quarter(rows[0], count), load_quarter(rows[1], count), load_quarter(rows[2], count),
-                            load_quarter(rows[3], count)};
+template <int Rows>
+ANYCONV_INLINE IntVec interleave(const Byte* const (&rows)[Rows], int count) {
+  const uint32x4_t quarters{load_quarter(rows[0], count), load_quarter(rows[1 % Rows], count),
+                            load_quarter(rows[2 % Rows], count), load_quarter(rows[3 % Rows], count)};
   const uint8x16_t order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
   return vreinterpretq_s32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(quarters), order) ^ operand_shift);
 }
