@@ -62,15 +62,15 @@ __attribute__((noinline)) inline IntVec dot(IntVec sum, IntVec operands, IntVec 
 #else
 
 constexpr int word_size = 2;
-using ShortVec = short __attribute__((vector_size(sizeof(Vec))));
 
 ANYCONV_INLINE IntVec dot(IntVec sum, IntVec operands, IntVec weights) {
-  const ShortVec a = reinterpret_cast<ShortVec>(operands), b = reinterpret_cast<ShortVec>(weights);
 #ifdef __SSE2__
-  return wrapping_add(sum, __builtin_ia32_pmaddwd128(a, b));
+  using ShortVec = short __attribute__((vector_size(sizeof(Vec))));
+  return wrapping_add(
+      sum, __builtin_ia32_pmaddwd128(reinterpret_cast<ShortVec>(operands), reinterpret_cast<ShortVec>(weights)));
 #else
-  const IntVec products = reinterpret_cast<IntVec>(a * b);  // each fits 16 bits
-  return wrapping_add(sum, (products >> 16) + (((products & 0xffff) ^ 0x8000) - 0x8000));
+  const auto low = [](IntVec word) { return ((word & 0xffff) ^ 0x8000) - 0x8000; };
+  return wrapping_add(sum, low(operands) * low(weights) + (operands >> 16) * (weights >> 16));
 #endif
 }
 
