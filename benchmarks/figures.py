@@ -159,16 +159,17 @@ def _ranges(runs: Runs) -> str:
 
 
 def _gpu(runs: Runs) -> str:
-    rows, previous = [], ""
-    for run in sorted((run for name, run in runs.items() if name.startswith("gpu ")), key=lambda run: run.work.lower()):
+    rows, previous, own = [], "", [run for name, run in runs.items() if name.startswith("gpu ")]
+    networks = [network for network in TITLES if any(network in run.rows for run in own)]
+    for run in sorted(own, key=lambda run: run.work.lower()):
         (peer,) = run.peers
         cells = [
             f"{_cell(row, 'anyconv')} ({_cell(row, OVER + peer)})".lstrip() if (row := run.rows.get(network)) else ""
-            for network in COMPARED
+            for network in networks
         ]
         rows.append([run.work * (run.work != previous), peer.removeprefix("PyTorch "), _letter(runs, run), *cells])
         previous = run.work
-    return _markdown(["anyconv", "PyTorch", "setup", *(TITLES[network] for network in COMPARED)], rows, labels=3)
+    return _markdown(["anyconv", "PyTorch", "setup", *(TITLES[network] for network in networks)], rows, labels=3)
 
 
 def _headlines(runs: Runs) -> str:

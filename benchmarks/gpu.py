@@ -64,7 +64,7 @@ ROWS = SAME_PRECISION | {
         ("training", "tf32", 64, "bf16"),
     ]
 }
-# anyconv's error may be twice PyTorch's own at that precision, but always the first of these and never over the second.
+# The allowed error is twice PyTorch's own at that precision, clamped to these bounds.
 # Even in float32 rounding flips some ReLUs, and that moves a deep network's gradients.
 LOGIT_TOLERANCES = 1e-3, 0.1
 UPDATE_TOLERANCES = 0.1, 0.5

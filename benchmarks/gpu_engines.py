@@ -182,8 +182,8 @@ def _load_torch_in(case: Case, model: Any, memory_format: Any, compiled: bool) -
     x, labels = (torch.from_numpy(array) for array in case.data)
     reduced = {} if case.work == "training" else {"fp16": torch.float16, "bf16": torch.bfloat16}
     dtype = reduced.get(case.peer_precision, torch.float32)
-    model = copy.deepcopy(model).to("cuda", dtype, memory_format=memory_format)
-    model = torch.compile(model) if compiled else model
+    module = copy.deepcopy(model).to("cuda", dtype, memory_format=memory_format)
+    model = torch.compile(module) if compiled else module
     inputs, targets = x.to("cuda", dtype, memory_format=memory_format), labels.cuda()
     if case.work == "training":
         optimizer = torch.optim.SGD(model.parameters(), SGD["lr"], SGD["momentum"], fused=True)
@@ -197,7 +197,7 @@ def _load_torch_in(case: Case, model: Any, memory_format: Any, compiled: bool) -
             optimizer.step()
             return loss
 
-        return _graphed(step, case.burst, lambda: _torch_update(case, model))
+        return _graphed(step, case.burst, lambda: _torch_update(case, module))
     model.requires_grad_(False)
     if case.work == "inference":
         return _graphed(lambda: model(inputs), case.burst)
@@ -232,10 +232,8 @@ def float32_result(case: Case) -> Result:
     import torch
 
     torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    model, (x, labels) = (
-        _torch_model(case.network, case.weights).cuda(),
-        (torch.from_numpy(a).cuda() for a in case.data),
-    )
+    model = _torch_model(case.network, case.weights).cuda()
+    x, labels = (torch.from_numpy(array).cuda() for array in case.data)
     if case.work != "training":
         return Result(model.eval().requires_grad_(False)(x).cpu().numpy())
     loss: Any = torch.nn.functional.cross_entropy(model(x), labels)
