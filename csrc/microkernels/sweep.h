@@ -28,7 +28,7 @@ class Cursor {
   template <int Count>
   ANYCONV_INLINE void write(Index offset, const Vectors<Count>& values) const {
     visit<Count>(offset, [&](auto* first) ANYCONV_INLINE_LAMBDA {
-      if (rows_.residence != Residence::own_cache) for_each_line<Count>(first, prefetch_for_store);
+      if (rows_.residence == Residence::any_core) for_each_line<Count>(first, prefetch_for_store);
       store_all(first, values.at);
     });
   }
@@ -44,12 +44,13 @@ class Cursor {
     for (int i = 0; i < Count * lanes; i += 64 / sizeof(T)) body(first + i);
   }
 
-  // Calls body(pointer), with the type that the rows have.
+  // Calls body(pointer), with the type that the rows have. The operands are several streams already, so each is
+  // prefetched as one.
   template <int Count, class Body>
   ANYCONV_INLINE void visit(Index offset, Body body) const {
     const auto typed = [&](auto* first) ANYCONV_INLINE_LAMBDA {
       if (rows_.residence >= Residence::shared_cache)
-        for_each_line<Count>(first, [&](const void* line) { prefetch_ahead(line, rows_.residence); });
+        for_each_line<Count>(first, [&](const void* line) { prefetch_ahead(line, Residence::shared_cache); });
       body(first);
     };
     sizeof(Element) < sizeof(float) && rows_.is_bf16 ? typed(static_cast<Element*>(rows_.data) + offset)

@@ -103,9 +103,13 @@ ANYCONV_INLINE void prefetch(const T* near, Index distance) {
                      2);
 }
 
-// Stores take their lines from other caches almost one by one. Asked for like this, even just before, a dozen come at
-// a time.
-ANYCONV_INLINE void prefetch_for_store(const void* position) { __builtin_prefetch(position, 1, 3); }
+// A Xeon's stores take their lines from other caches almost one by one. Asked for like this, even just before, a dozen
+// come at a time.
+ANYCONV_INLINE void prefetch_for_store([[maybe_unused]] const void* position) {
+#ifdef __PRFCHW__
+  __builtin_prefetch(position, 1);
+#endif
+}
 
 // To be called for each cache line of a pass through an array. From memory, a Xeon's core fetches half as much again
 // from eight pages at a time as from one. So while the pass crosses eight pages, this asks for the lines of the next

@@ -163,8 +163,11 @@ def algorithm_for(costs: CostModel) -> type[Bf16] | None:
 
 
 def _charged(costs: CostModel, algorithm: Bf16, seconds: float, steps: int = 1) -> float:
-    """Splitting rounds more than a direct sum, so it is charged enough to be chosen only where it clearly gains."""
-    return 1.15 * seconds + costs.seconds(steps * 20_000) if isinstance(algorithm, Split) else seconds + steps * 1e-6
+    """Splitting rounds more than a direct sum, so it is charged enough to be chosen only where it clearly gains.
+
+    Some networks amplify a layer's error a hundredfold. That is not worth a few microseconds.
+    """
+    return 1.15 * seconds + costs.seconds(steps * 200_000) if isinstance(algorithm, Split) else seconds + steps * 1e-6
 
 
 def gemm_seconds(
