@@ -116,12 +116,16 @@ bool Interpreter::Frame::binds(std::size_t value, const char* data, const BlockL
   const Index lanes = interpreter_.lanes_, gap = rows > 1 ? layout.row_stride - columns : 0;
   const bool is_bf16 = has_bf16_rows(layout);
   const bool is_whole =
-      gap == 0 ? (rows * columns & (lanes - 1)) == 0 : (columns & (lanes - 1)) == 0 && columns >= 4 * lanes;
+      gap == 0 ? (rows * columns & (lanes - 1)) == 0 : (columns & (lanes - 1)) == 0 && columns >= 4 * lanes && gap > 0;
   const bool suits =
       interpreter_.stays_dense_[value] ? layout.is_dense(rows, columns) : is_bf16 || layout.is_dense(1, columns);
-  values_[value] = is_whole && suits ? BlockRows{const_cast<char*>(data), gap, is_bf16, layout.residence}
-                                     : BlockRows{register_of(value), 0, false, Residence::own_cache};
-  return is_whole && suits;
+  const bool is_bound = is_whole && suits;
+  BlockRows& bound = values_[value];
+  bound.data = is_bound ? const_cast<char*>(data) : static_cast<void*>(register_of(value));
+  bound.gap = is_bound ? gap : 0;
+  bound.is_bf16 = is_bound && is_bf16;
+  bound.residence = is_bound ? layout.residence : Residence::own_cache;
+  return is_bound;
 }
 
 void Interpreter::Frame::load(const Instruction& input) {
@@ -148,9 +152,7 @@ void Interpreter::Frame::load(const Instruction& input) {
 void Interpreter::Frame::execute(const Operation& operation) const {
   const Sweep block{rows_, columns_};
   if (!operation.compound) return interpreter_.kernels_.execute(operation.instruction, values_, block);
-  BlockRows operands[Compound::max_operands];
-  for (int i = 0; i < operation.arity; ++i) operands[i] = values_[operation.operands[i]];
-  operation.compound->run(operands, operation.numbers, values_[operation.instruction.result], block);
+  operation.compound->run(values_, operation.operands, operation.numbers, values_[operation.instruction.result], block);
 }
 
 void Interpreter::Frame::place(std::size_t index, char* data, const BlockLayout& layout, Index rows, Index columns) {

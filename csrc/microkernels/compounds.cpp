@@ -11,9 +11,10 @@ struct Numbers {
 };
 
 template <auto function, int... Positions>
-__attribute__((flatten)) void run(const BlockRows* operands, const float* numbers, const BlockRows& out, Sweep block) {
+__attribute__((flatten)) void run(const BlockRows* values, const int* operands, const float* numbers,
+                                  const BlockRows& out, Sweep block) {
   const Numbers n{broadcast(numbers[0]), broadcast(numbers[1]), broadcast(numbers[2]), broadcast(numbers[3])};
-  sweep(block, out, [&](auto... values) { return function(n, values...); }, operands[Positions]...);
+  sweep(block, out, [&](auto... vectors) { return function(n, vectors...); }, values[operands[Positions]]...);
 }
 
 ANYCONV_INLINE Vec same(const Numbers&, Vec a) { return a; }
@@ -52,8 +53,8 @@ ANYCONV_INLINE Vec rough_silu(const Numbers&, Vec a) {
   return a * rough_reciprocal(one_plus_exp_minus(a, fit));
 }
 
-void run_silu(const BlockRows* operands, const float* numbers, const BlockRows& out, Sweep block) {
-  (out.is_bf16 ? run<rough_silu, 0> : run<silu, 0>)(operands, numbers, out, block);
+void run_silu(const BlockRows* values, const int* operands, const float* numbers, const BlockRows& out, Sweep block) {
+  (out.is_bf16 ? run<rough_silu, 0> : run<silu, 0>)(values, operands, numbers, out, block);
 }
 #else
 constexpr auto run_silu = run<silu, 0>;

@@ -162,7 +162,7 @@ struct Compound {
   static constexpr int max_operands = 6, max_numbers = 4;
 
   const char* pattern;
-  void (*run)(const BlockRows* operands, const float* numbers, const BlockRows& out, Sweep);
+  void (*run)(const BlockRows* values, const int* operands, const float* numbers, const BlockRows& out, Sweep);
 };
 
 struct ElementwiseKernels {
