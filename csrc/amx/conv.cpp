@@ -64,8 +64,8 @@ template <class T>
 void Bf16Conv<T>::plan_tasks(const Target& target) {
   constexpr Index together_bytes = 128 << 10, short_band = 512;
   constexpr double post_op_cycles = 300, bytes_per_cycle = 5;
-  const Index tiles = divide_up(positions_of(0).size(), bf16_tile::rows), blocks = divide_up(tiles, 2),
-              count = panels_.count();
+  const Index tiles = divide_up(positions_of(0).size(), bf16_tile::rows), blocks = divide_up(tiles, 2);
+  const Index count = panels_.count();
   const Index panel_bytes = std::max<Index>(panels_.panel_size() * sizeof(Bf16), 1);
   const Index position_bytes =
       std::max<Index>(staging_.planes() * panels_.chunks(), 1) * panels_.form.parts() * cache_line;
@@ -88,10 +88,13 @@ void Bf16Conv<T>::plan_tasks(const Target& target) {
   const bool are_cached = divide_up(count, slices_) * panel_bytes <= target.cache_bytes / 2;
   const Index fitting = target.cache_bytes / (are_cached ? 4 : 2) / position_bytes;
   const Index longest = are_cached ? std::min(fitting, std::max(short_band, 4 * staging_.halo())) : fitting;
-  bands_ =
-      std::min(tiles, round_up(divide_up(blocks, divide_up(std::max<Index>(longest, 1), block)), threads / slices_));
-  unit_ = divide_up(tiles, bands_) % 2 && (bands_ == threads / slices_ || bands_ > blocks) ? bf16_tile::rows : block;
-  band_size_ = divide_up(divide_up(positions_of(0).size(), unit_), bands_) * unit_;
+  const Index sharers = threads / slices_;
+  const Index wanted = round_up(divide_up(blocks, divide_up(std::max<Index>(longest, 1), block)), sharers);
+  // Half a block is slower for its size, so bands end in one only where that shortens a thread's whole share.
+  unit_ = divide_up(tiles, wanted) % 2 && (wanted == sharers || wanted > blocks) ? bf16_tile::rows : block;
+  const Index units = divide_up(positions_of(0).size(), unit_);
+  bands_ = std::min(wanted, units);
+  band_size_ = divide_up(units, bands_) * unit_;
   tasks_per_thread_ = divide_up(panels_.groups * slices_ * bands_, target.threads);
   panels_together_ = std::clamp<Index>(together_bytes / panel_bytes, 1, count);
   longest_prefetch_ = target.cache_bytes / 4 / Index{sizeof(Bf16)};
@@ -150,7 +153,7 @@ Source Bf16Conv<T>::read_input(const Context& context, Range pixels, char* scrat
 // One block of rows reads each weight once, so its prefetches need only run a little ahead.
 template <class T>
 Bytes Bf16Conv<T>::upcoming_weights(const Bf16* weights, Range own, Range next, Index rows) const {
-  constexpr Index lead = 16384;
+  constexpr Index lead = 16384;  // eight pages
   const Index size = own.size() * panels_.panel_size(),
               next_size = std::max<Index>(next.size(), 0) * panels_.panel_size();
   const Range ahead = rows <= block && !panels_.form.is_split

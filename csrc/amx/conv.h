@@ -67,8 +67,8 @@ class Bf16Conv : public RowStep {
   Image input_;  // of the GEMM: x, or what the prologue makes of it
   bool reads_in_place_;
   Index unit_;  // bands are cut at multiples of this many positions
-  Index tasks_per_thread_, slices_ = 1, bands_, band_size_, panels_together_, longest_prefetch_, chunk_stride_,
-                           part_size_;
+  Index slices_ = 1, bands_, band_size_, tasks_per_thread_;
+  Index panels_together_, longest_prefetch_, chunk_stride_, part_size_;
   std::vector<Index> staged_offsets_, in_place_offsets_, panel_offsets_;
   Region<Bf16> staged_;
   Region<char> prepared_;

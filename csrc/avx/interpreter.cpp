@@ -110,7 +110,8 @@ Interpreter::Frame::Frame(const Interpreter& interpreter, char* scratch)
     values_[value] = {register_of(value), 0, false, Residence::own_cache};
 }
 
-// Lets kernels run on a block where it lies, if they can, and otherwise on the value's register.
+// Lets kernels run on a block where it lies, if they can, and otherwise on the value's register. Short rows, and a row
+// that is repeated, are better copied, since a sweep over a dense block is one loop.
 bool Interpreter::Frame::binds(std::size_t value, const char* data, const BlockLayout& layout, Index rows,
                                Index columns) {
   const Index lanes = interpreter_.lanes_, gap = rows > 1 ? layout.row_stride - columns : 0;

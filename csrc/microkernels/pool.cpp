@@ -25,8 +25,11 @@ ANYCONV_INLINE void for_each_pixel(const Patch<Element>& patch, Index offset, Bo
 }
 
 // What a window takes that the one before did not, in its last two rows: the others were read for the previous run.
+// Windows that skip much of the image are left alone.
 ANYCONV_INLINE void prefetch_window(const Patch<Element>& patch, const PoolRun<Element>& run, Index window) {
-  if (run.patches < Residence::shared_cache || 2 * run.channels <= patch.column_step) return;
+  if (run.patches < Residence::shared_cache || 2 * run.channels <= patch.column_step ||
+      patch.window_step > patch.columns * patch.column_step)
+    return;
   for (Index i = patch.rows > 2 ? patch.rows - 2 : 0; i < patch.rows; ++i) {
     const Element* first = patch.first + i * patch.row_step + window * patch.window_step;
     for (Index j = 0; j < patch.window_step; j += 64 / sizeof(Element)) prefetch_ahead(first + j, run.patches);
