@@ -27,22 +27,23 @@ def _is_row_wise(node: Node, rows: int) -> bool:
     return isinstance(node.op, Function) or (node.op is RESHAPE and node.inputs[0].shape[-1:] == node.output.shape[-1:])
 
 
+def _follows_from_scores(edge: Edge, weights: Edge, scope: Scope, found: list[Node], seen: dict[Edge, bool]) -> bool:
+    """Not a closure: one that calls itself is a cycle, which would keep the graph's weights until a collection."""
+    if edge not in seen:
+        node, seen[edge] = scope.any_writer(edge), False
+        if node is not None and len(seen) <= 2 * _MOST_STEPS:
+            if node.op is MATMUL:
+                seen[edge] = not found and edge.shape == weights.shape
+            elif _is_row_wise(node, math.prod(weights.shape[:-1])):
+                seen[edge] = sum(_follows_from_scores(each, weights, scope, found, seen) for each in node.inputs) > 0
+            found.extend([node] * seen[edge])
+    return seen[edge]
+
+
 def _on_scores(weights: Edge, scope: Scope) -> list[Node]:
     """The matmul that gives the scores, and then the nodes that lead from those to `weights`, in order."""
-    rows, found, seen = math.prod(weights.shape[:-1]), list[Node](), dict[Edge, bool]()
-
-    def follows_from_scores(edge: Edge) -> bool:
-        if edge not in seen:
-            node, seen[edge] = scope.any_writer(edge), False
-            if node is not None and len(seen) <= 2 * _MOST_STEPS:
-                if node.op is MATMUL:
-                    seen[edge] = not found and edge.shape == weights.shape
-                elif _is_row_wise(node, rows):
-                    seen[edge] = any([*map(follows_from_scores, node.inputs)])
-                found.extend([node] * seen[edge])
-        return seen[edge]
-
-    follows_from_scores(weights)
+    found: list[Node] = []
+    _follows_from_scores(weights, weights, scope, found, {})
     return found
 
 
