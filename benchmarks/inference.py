@@ -18,6 +18,7 @@ from command_line import (
     add_precision_option,
     add_record_option,
     exit_status,
+    host,
     host_recorder,
     instruction_set,
     print_summary,
@@ -86,15 +87,13 @@ def main() -> int:
     is_bf16, is_int8 = options.precision == "bf16", options.precision in int8.PEERS
     options.peers = options.peers or int8.PEERS.get(options.precision)
     options.peers = options.peers or [name for name, peer in PEERS.items() if peer.bf16 == is_bf16]
-    host = host_engine(threads=options.threads)
     peers = {PEER_NAMES[peer.package] + " bf16" * peer.bf16: peer for peer in map(PEERS.__getitem__, options.peers)}
     packages = dict.fromkeys(peer.package for peer in peers.values())
     run = f"inference {options.precision} {instruction_set()} batch={options.batch} threads={options.threads}"
     recorder = host_recorder(options.record, run, f"batch {options.batch}", options.threads, *packages)
-    print(f"{host.identity}; {options.precision}, batch {options.batch}")
-    print(
-        f"FMA peak {host.measure_peak() / 1e9:.0f} GFLOP/s, memory {measure_bandwidth(options.threads) / 1e9:.0f} GB/s"
-    )
+    print(f"{host(options.threads)}; {options.precision}, batch {options.batch}")
+    peak = host_engine(threads=options.threads).measure_peak()
+    print(f"FMA peak {peak / 1e9:.0f} GFLOP/s, memory {measure_bandwidth(options.threads) / 1e9:.0f} GB/s")
     print(", ".join(f"{package} {version(package)}" for package in packages))
     print("\nMedian milliseconds, anyconv's speed-up, and the largest difference relative to the largest output")
     print(f"{'network':<16}{'anyconv':>9}" + "".join(f"{peer:>18}" for peer in options.peers) + f"{'difference':>12}")
