@@ -110,6 +110,17 @@ def test_packed_weights_give_onnx_runtimes_values(bits, inputs, tmp_path):
     assert_runs_and_is_saved(model, x, tmp_path)
 
 
+def test_an_operator_whose_function_depends_on_types_may_follow_a_qlinear_one(tmp_path):
+    nodes = [
+        node("QuantizeLinear", "x step zero", "q"),
+        contrib("QLinearMul", "q step zero q step zero step zero", "r"),
+        node("DequantizeLinear", "r step zero", "d"),
+        node("CenterCropPad", "d sides", axes=[2, 3]),
+    ]
+    stored = {"step": np.float32(0.03), "zero": np.uint8(100), "sides": [3, 3]}
+    assert_runs_and_is_saved(model_of(nodes, IMAGES, 18, stored), IMAGES, tmp_path)
+
+
 class Hybrid(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -191,6 +202,8 @@ class TestWhatTheToolsWrite:
         (contrib("FusedConv", "x w", pads=1.5), ac.ModelError, '"pads" has the wrong type'),
         (contrib("FusedConv", "x w", activation="Clip"), ac.ModelError, "numbers"),
         (contrib("FusedConv", "x w", activation="Mystery"), ac.UnsupportedError, "FusedConv with activation=Mystery"),
+        (contrib("QLinearConcat", "step middle x step", axis=1), ac.ModelError, "a scale for each operand"),
+        (contrib("QLinearSigmoid", "x step - step"), ac.UnsupportedError, "no zero point for its output"),
         (contrib("Attention", "x qkv", num_heads=2, do_rotary=1), ac.UnsupportedError, "Attention with do_rotary=1"),
         (node("Conv", "x w", domain="com.microsoft.nchwc"), ac.UnsupportedError, "with ORT_ENABLE_EXTENDED"),
     ],

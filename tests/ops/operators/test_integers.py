@@ -136,6 +136,7 @@ MICROSOFT = {
     "QLinearGlobalAveragePool": ("Q fine zero", {"channels_last": 0}),
     "QLinearAveragePool": ("Q fine zero", {"kernel_shape": [3, 2], "pads": [1, 0, 1, 0], "count_include_pad": 1}),
     "QLinearSoftmax": ("Q fine none", {"axis": 1, "opset": 13}),
+    "QLinearSoftmax of all later axes": ("Q fine none", {"axis": 2, "opset": 11}),
     "QLinearConcat": ("coarse zero Q other fine low", {"axis": 1}),
     "QLinearWhere": ("mask Q other fine low coarse zero", {}),
     "QGemm": ("flat scale zero matrix scales zeros b coarse zero", {"transB": 1, "alpha": 0.5}),
@@ -151,7 +152,7 @@ def test_what_onnx_runtimes_quantizer_writes_runs_and_is_saved_in_standard_opera
     nodes = [
         node("QuantizeLinear", "x scale zero", "q"),
         node("Flatten", "q", "flat"),
-        node(op, inputs.replace("Q", "q scale zero"), "r", domain="com.microsoft", **attrs),
+        node(op.split()[0], inputs.replace("Q", "q scale zero"), "r", domain="com.microsoft", **attrs),
         node("Cast", "r", to=1),
     ]
     model = build(nodes, {"x": x.shape}, stored=stored)

@@ -21,7 +21,6 @@ from ...graph import OPERATORS
 from ...graph.limits import require_inlined, require_nesting, require_nodes
 from ..network import Names
 from .loops import in_one_form, is_batched_scan, over_the_batch
-from .qlinear import in_standard_operators
 from .subgraphs import BODIES, ENTER
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -146,7 +145,7 @@ class Inliner:
         elif f"{node.domain}.{node.op_type}".endswith(ENTER):
             raise ModelError(f'"{_name(node)}" has the operator {ENTER}, which is reserved.')
         elif node.domain not in STANDARD_DOMAINS:
-            self.nodes += in_standard_operators(node, self._opset, self._names) or [node]
+            self.nodes.append(node)
         elif node.op_type == "If":
             self._branch(node, scope)
         elif node.op_type in BODIES:
@@ -258,6 +257,8 @@ class Inliner:
                     pairs = zip(node.output, sources, strict=False)
                     types.update({name: _of_any_shape(types[source]) for name, source in pairs if source in types})
                     continue
+                if node.op_type == "DequantizeLinear" and node.input[1:]:  # its input may be of a contrib operator
+                    types.update(dict.fromkeys(node.output, _of_any_shape(types[node.input[1]])))
                 known, schema = (
                     {name: types[name] for name in node.input if name},
                     onnx.defs.get_schema(node.op_type, self._opset, node.domain),

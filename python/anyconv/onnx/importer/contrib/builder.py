@@ -104,10 +104,11 @@ def _calls_for(builder: Builder, used: set[str]) -> Iterator[Call]:
 
 def _check(call: Call, signature: inspect.Signature) -> None:
     """A decomposition's signature is the operator's schema."""
-    formals = list(signature.parameters.values())[1:]
+    _, *parameters = signature.parameters.values()
+    formals = [each for each in parameters if each.kind is not each.VAR_POSITIONAL]
     inputs = [each for each in formals if each.kind is each.POSITIONAL_OR_KEYWORD]
     attributes = {each.name: each for each in formals if each.kind is each.KEYWORD_ONLY}
-    if len(call.inputs) > len(inputs):
+    if len(call.inputs) > len(inputs) and formals == parameters:
         raise UnsupportedFormError(f"{len(call.inputs)} inputs")
     given = {*call.attrs, *(formal.name for formal, name in zip(inputs, call.inputs, strict=False) if name)}
     if missing := [each.name for each in formals if each.default is each.empty and each.name not in given]:

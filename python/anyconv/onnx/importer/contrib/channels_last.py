@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from .builder import Builder, Ints, UnsupportedFormError, decomposes
+from .builder import Builder, Ints, decomposes
 
 
-def _moved(b: Builder, op: str, *operands: str, channels_last: int, **attrs: Any) -> str:
+def with_channels_first(b: Builder, op: str, *operands: str, channels_last: int, **attrs: Any) -> str:
     """The kernel tells the rank. Without one, Einsum moves the axes, since it need not know their number."""
     x, *inputs = operands
     if not channels_last:
@@ -44,7 +44,9 @@ def quantized_conv(
         kernel_shape = list(filters.shape[2:])
     inputs = x, x_scale, x_zero, weight, weight_scale, weight_zero, y_scale, y_zero, bias
     window = {"auto_pad": auto_pad, "dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
-    return _moved(b, "QLinearConv", *inputs, channels_last=channels_last, group=group, strides=strides, **window)
+    return with_channels_first(
+        b, "QLinearConv", *inputs, channels_last=channels_last, group=group, strides=strides, **window
+    )
 
 
 @decomposes("com.microsoft.NhwcMaxPool")
@@ -61,40 +63,4 @@ def max_pool(
 ) -> str:
     b.require(kernel_shape, "a kernel")
     window = {"auto_pad": auto_pad, "dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
-    return _moved(b, "MaxPool", x, channels_last=1, ceil_mode=ceil_mode, strides=strides, **window)
-
-
-def _pooled(b: Builder, op: str, x: str, x_scale: str, x_zero: str, y_scale: str, y_zero: str, **attrs: Any) -> str:
-    if not y_zero:
-        raise UnsupportedFormError("no zero point for its output")
-    return b("QuantizeLinear", _moved(b, op, b("DequantizeLinear", x, x_scale, x_zero), **attrs), y_scale, y_zero)
-
-
-@decomposes("com.microsoft.QLinearAveragePool")
-def average_pool(
-    b: Builder,
-    x: str,
-    x_scale: str,
-    x_zero: str = "",
-    y_scale: str = "",
-    y_zero: str = "",
-    *,
-    kernel_shape: Ints,
-    channels_last: int = 0,
-    auto_pad: str | None = None,
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> str:
-    b.require(kernel_shape and y_scale, "a kernel, and a scale for its output")
-    window = {"auto_pad": auto_pad, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    flags = {"channels_last": channels_last, "ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
-    return _pooled(b, "AveragePool", x, x_scale, x_zero, y_scale, y_zero, **window, **flags)
-
-
-@decomposes("com.microsoft.QLinearGlobalAveragePool")
-def global_average_pool(
-    b: Builder, x: str, x_scale: str, x_zero: str, y_scale: str, y_zero: str = "", *, channels_last: int = 0
-) -> str:
-    return _pooled(b, "GlobalAveragePool", x, x_scale, x_zero, y_scale, y_zero, channels_last=channels_last)
+    return with_channels_first(b, "MaxPool", x, channels_last=1, ceil_mode=ceil_mode, strides=strides, **window)
