@@ -8,6 +8,7 @@ import torch
 import anyconv as ac
 import onnx
 from anyconv import layers as nn
+from onnx_oracle import build, node, normal
 from quantization.small_networks import Mixer, Mobile, Residual, distance, images, in_onnx_runtime, operators, run
 
 CALIBRATION, HELD_OUT = images(32), images(16, seed=1)
@@ -143,6 +144,27 @@ def test_a_file_with_a_fixed_batch(tmp_path):
     assert distance(run(quantized, HELD_OUT[:4]), run(small(), HELD_OUT[:4])) < 0.05
 
 
+def after_a_convolution(*nodes):
+    stored = {
+        "first": normal(4, 3, 3, 3),
+        "second": normal(4, 4, 1, 1),
+        "mask": np.float32([[[0]]] * 3 + [[[-np.inf]]]),
+    }
+    return build([node("Conv", "x first", "a"), *nodes], {"x": ("batch", 3, 8, 8)}, stored=stored)
+
+
+def test_an_infinite_derivative_is_no_obstacle():
+    model = after_a_convolution(node("Relu", "a", "b"), node("Sqrt", "b", "c"), node("Conv", "c second"))
+    assert distance(run(ac.quantize(model, CALIBRATION), HELD_OUT), run(model, HELD_OUT)) < 0.1
+
+
+def test_the_report_leaves_out_infinite_outputs():
+    model = after_a_convolution(node("Tanh", "a", "b"), node("Add", "b mask"))
+    quantized = ac.quantize(model, CALIBRATION)
+    moved = distance(run(quantized, CALIBRATION)[:, :3], run(model, CALIBRATION)[:, :3])
+    assert quantized.report.errors == {"y": pytest.approx(moved, rel=0.02)}
+
+
 def with_nan():
     x = images(40)
     x[37, 1, 2, 3] = np.nan
@@ -153,14 +175,16 @@ def with_nan():
     ("data", "message"),
     [
         (None, "needs calibration data, got None"),
-        ("photos", "needs calibration data, got a str"),
+        ("photos", "needs calibration data, got str"),
         ([], "no samples in the calibration data"),
         (images(0), "no samples in the calibration data"),
         (with_nan(), "Sample 37 of the calibration data has a NaN"),
         (np.split(with_nan(), 4), "Sample 37 of the calibration data has a NaN"),
         (images(4).transpose(0, 2, 3, 1), "does not fit the model.*3 input channels"),
         ([images(1), images(1)[:, :2]], "does not fit the model.*3 input channels"),
+        (list(images(4)), "also those in a list, are batches"),
         ((images(4), images(3)), "as many samples"),
+        (np.zeros_like(images(4)), "one value throughout"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -174,6 +198,7 @@ def test_a_model_that_cannot_be_quantized_is_refused():
     broken[0].bias.data = [0, np.inf, 0, 0]
     for model, message in (
         (nn.ReLU(), "no convolution or linear layer"),
+        (after_a_convolution(node("Shape", "a", "b"), node("Cast", "b", to=1)), "nothing to quantize"),
         (ac.quantize(small(), CALIBRATION), "quantized already"),
         (broken, "float model has a NaN or an infinity"),
     ):

@@ -14,7 +14,8 @@ import numpy as np
 
 from .. import ops
 from ..compiler import Placement
-from ..graph import Graph, current_tape
+from ..errors import ModelError
+from ..graph import Edge, Graph, current_tape
 from ..layers.base.ports import Port
 from ..onnx.network import Call, Network
 from ..ops.autodiff import backpropagate, zeros_like
@@ -54,7 +55,12 @@ class Objective:
         edges |= taps
         wanted = {name: edges[name] for name in wrt}
         grads = backpropagate(Graph(current_tape().nodes, list(seeds)), seeds, set(wanted.values()))
-        return edges, {name: grads[edge] if edge in grads else zeros_like(edge) for name, edge in wanted.items()}
+        return edges, {name: _finite(grads[x]) if x in grads else zeros_like(x) for name, x in wanted.items()}
+
+
+def _finite(grad: Edge) -> Edge:
+    """A sound model may have no derivative at a point, as a square root after a ReLU has none at 0."""
+    return WHERE(abs(grad) < math.inf, grad, number(0))
 
 
 def find_objective(folded: Folded, layout: Layout, placement: Placement, samples: Sequence[Sample]) -> Objective:
@@ -66,6 +72,8 @@ def find_objective(folded: Folded, layout: Layout, placement: Placement, samples
                 last.append(name)
             else:
                 needed.update(call.value_inputs)
+    if not last:
+        raise ModelError("No output depends on the values of a convolution or linear layer: nothing to quantize.")
     network = folded.network.up_to([Port(name) for name in (*last, *layout.writers)])
 
     def measure(inputs: Edges) -> Edges:

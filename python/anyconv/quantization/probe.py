@@ -48,9 +48,7 @@ def along(values: Array, axis: int | None, rank: int) -> Array:
 
 def require_finite(name: str, measurements: Array) -> None:
     if not np.isfinite(measurements).all():
-        raise ModelError(
-            f'On the calibration data, the float model has a NaN or an infinity in "{name}", or in its gradient.'
-        )
+        raise ModelError(f'On the calibration data, the float model has a NaN or an infinity in "{name}".')
 
 
 class Probe(Generic[Key]):

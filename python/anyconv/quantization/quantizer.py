@@ -31,7 +31,7 @@ from .probe import Sample
 from .qdq import with_matmuls, with_qdq
 from .ranges import choose_grids
 from .report import Report, compare
-from .samples import in_batches, read_samples
+from .samples import in_batches, read_samples, require_variety
 from .scheme import Scheme
 from .sensitivity import leave_in_float, measure_errors
 from .statistics import gather
@@ -51,6 +51,7 @@ def quantize(model: Any, calibration: Any, *, threads: int | None = None) -> Qua
     singles = read_samples(calibration, layer._signature)
     samples = in_batches(singles, layer._signature)
     network, trace = _traced(layer, samples)
+    require_variety(singles)
     placement = Runner(layer, settings=settings).placement
 
     tensors = {name: edge for (_, name), edge in trace.tape.named.items() if not isinstance(edge, Deferred)}
@@ -80,7 +81,8 @@ def _traced(layer: Layer, samples: Sequence[Sample]) -> tuple[Network, Trace]:
         for each in specs:
             layer._traces.get(layer, each, training=False)
     except ShapeError as error:
-        raise ShapeError(f"The calibration data does not fit the model, taken a sample at a time. {error}") from None
+        how = "Its arrays, also those in a list, are batches, which are run a sample at a time."
+        raise ShapeError(f"The calibration data does not fit the model. {how} {error}") from None
     model = layer if isinstance(layer, OnnxModel) else as_model(_recorded(layer, specs))
     if any(
         call.op.startswith(("Dequantize", "FakeQuantize", "QLinear", "DynamicQuantize"))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..compiler import Placement
-from ..graph import Edge
+from ..graph import Array, Edge
 from ..layers.base.ports import Port
 from ..onnx.network import Network
 from ..text import printable
@@ -33,6 +33,13 @@ class Report:
         return "\n".join(map(printable, lines))
 
 
+def _moments(before: Array, after: Array) -> tuple[float, float, float]:
+    """The mean, the variance and the mean squared change. An infinity, as of a masked logit, has no distance."""
+    is_finite = np.isfinite(before) & np.isfinite(after)
+    before, after = before[is_finite], after[is_finite]
+    return (before.mean(), before.var(), np.mean((after - before) ** 2)) if before.size else (0, 0, 0)
+
+
 def compare(
     original: Network, quantized: Network, names: Sequence[str], placement: Placement, samples: Sequence[Sample]
 ) -> tuple[dict[str, float], float | None]:
@@ -48,7 +55,7 @@ def compare(
     for found in Probe(original.inputs, placement, measure).run(samples):
         for name in names:
             before, after = found[0, name].astype(float), found[1, name]
-            moments[name].append((before.mean(), before.var(), np.mean((after - before) ** 2)))
+            moments[name].append(_moments(before, after))
             if name == names[0] and before.ndim > 1 and 1 < before.shape[1] == before[0].size:
                 agreements.extend((before.argmax(1) == after.argmax(1)).flat)
     errors = {}

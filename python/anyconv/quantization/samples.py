@@ -40,6 +40,12 @@ def read_samples(calibration: Any, signature: Signature) -> list[Sample]:
     return [kept[index] for index in random.permutation(len(kept))]
 
 
+def require_variety(samples: list[Sample]) -> None:
+    """Ranges from a placeholder, such as zeros, would ruin the model, and the report on it would not tell."""
+    if all((x == first.flat[0]).all() for sample in samples for x, first in zip(sample, samples[0], strict=True)):
+        raise ShapeError("The calibration data has one value throughout, so it shows no ranges. Give typical inputs.")
+
+
 def in_batches(samples: list[Sample], signature: Signature) -> list[Sample]:
     """For a file that declares a fixed batch. The first samples fill up the last batch."""
     size = max((port.shape[0] for port in signature.ports if port.shape and isinstance(port.shape[0], int)), default=1)
@@ -67,7 +73,7 @@ def _batches(calibration: Any) -> Iterator[Any]:
             x = batch[0] if is_labelled else batch
             yield tuple(x) if is_list_of_arrays(x) else x
     else:
-        found = "None" if calibration is None else f"a {type(calibration).__name__}"
+        found = "None" if calibration is None else type(calibration).__name__
         raise ShapeError(f"Quantization needs calibration data, got {found}. {_FORMS}")
 
 
