@@ -41,7 +41,9 @@ def test_children_fill_the_cache_and_one_that_fails_is_no_error(hardware, monkey
     monkeypatch.setattr(precompilation, "_SERIAL_PLATFORMS", [hardware.platform.name])
     monkeypatch.setattr(precompilation, "_LEAST_SHARE", 1)
     monkeypatch.setattr(precompilation, "usable_processors", lambda: 2)
-    precompilation.precompile(DeviceContext([hardware]), hardware, [UNIFORM, Source.of("opencl/copy.cl")])  # no defines
+    context = DeviceContext([hardware])
+    precompilation.precompile(context, hardware, [UNIFORM, Source.of("opencl/copy.cl")])  # which lacks its defines
+    assert context.compiled == [UNIFORM]
     assert compiled_by_a_new_context(hardware) == []
 
 

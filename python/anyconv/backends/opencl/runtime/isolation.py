@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import pyopencl as cl
 
-from ....system.thread_pool import ThreadPool
 from ...engine import KnownAnswerTest
-from .children import run_child
+from .children import Ending, run_children
 from .context import DeviceContext
 from .known_answer import Verdict, run_all
 from .limits import Limits
@@ -24,7 +22,6 @@ if TYPE_CHECKING:
 _MARK = "\nanyconv: "  # drivers print too
 _SECONDS = 300  # for each test, with its compilation
 _STOPPED = (-2, -9, -15)  # by SIGINT, SIGKILL or SIGTERM, which are not the driver's doing
-_PARENTS = ThreadPool(min(os.cpu_count() or 1, 4) - 1 or 1)
 
 
 def run_isolated(engine: OpenCLEngine, tests: Sequence[KnownAnswerTest]) -> list[Verdict | None]:
@@ -32,29 +29,31 @@ def run_isolated(engine: OpenCLEngine, tests: Sequence[KnownAnswerTest]) -> list
 
     One child tries them all. A bad kernel can spoil it for the rest, so each that did not pass gets a child of its own.
     """
-    verdicts = _in_child(engine, tests)
+    (verdicts,) = _in_children(engine, [tests])
     if len(tests) > 1 and verdicts[0] is not None:
         doubtful = [index for index, verdict in enumerate(verdicts) if verdict != Verdict()]
-        alone = _PARENTS.map(lambda index: _in_child(engine, [tests[index]])[0], doubtful)
-        for index, verdict in zip(doubtful, alone, strict=True):
+        alone = _in_children(engine, [[tests[index]] for index in doubtful])
+        for index, (verdict,) in zip(doubtful, alone, strict=True):
             verdicts[index] = verdict
     return verdicts
 
 
-def _in_child(engine: OpenCLEngine, tests: Sequence[KnownAnswerTest]) -> list[Verdict | None]:
-    unknown: list[Verdict | None] = [None] * len(tests)
-    job = type(engine), engine.name, engine.limits, tests
+def _in_children(engine: OpenCLEngine, shares: Sequence[Sequence[KnownAnswerTest]]) -> list[list[Verdict | None]]:
+    jobs = [(type(engine), engine.name, engine.limits, tests) for tests in shares]
     try:
-        done = run_child(_run_tests, engine.device, *job, seconds=_SECONDS * len(tests))
-        output, ending = done.stdout, Verdict("crashes the driver", is_lasting=done.returncode not in _STOPPED)
-    except subprocess.TimeoutExpired as error:
-        output, ending = error.stdout or b"", Verdict("hangs the driver")
+        endings = run_children(_run_tests, engine.device, jobs, _SECONDS * max(map(len, shares), default=0))
     except OSError:
-        return unknown
-    reports = [json.loads(part.splitlines()[0]) for part in output.decode(errors="replace").split(_MARK)[1:]]
+        return [[None] * len(tests) for tests in shares]
+    return [_verdicts(ending, len(tests)) for ending, tests in zip(endings, shares, strict=True)]
+
+
+def _verdicts(ending: Ending, count: int) -> list[Verdict | None]:
+    reports = [json.loads(part.splitlines()[0]) for part in ending.output.decode(errors="replace").split(_MARK)[1:]]
     if not reports or reports[-1] == "gave up":
-        return unknown
-    return [Verdict(*reports[number]) if number < len(reports) else ending for number in range(1, len(tests) + 1)]
+        return [None] * count
+    fault = "hangs the driver" if ending.status is None else "crashes the driver"
+    unfinished = Verdict(fault, is_lasting=ending.status not in _STOPPED)
+    return [Verdict(*reports[number]) if number < len(reports) else unfinished for number in range(1, count + 1)]
 
 
 def _report(message: object) -> None:

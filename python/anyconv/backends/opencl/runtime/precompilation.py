@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import subprocess
 from collections.abc import Iterable, Sequence
 
 import pyopencl as cl
 
 from ....system.portability import usable_processors
-from ....system.thread_pool import ThreadPool
-from .children import run_child
+from .children import MOST_CHILDREN, run_children
 from .context import DeviceContext, cache_key
 from .driver import check_process
 from .program_cache import is_writable, load_binary
@@ -18,9 +16,7 @@ from .source import Source
 
 _SERIAL_PLATFORMS = ("NVIDIA CUDA",)
 _LEAST_SHARE = 5  # programs that pay for starting a child
-_MOST_CHILDREN = 4  # each has a context, which takes some hundred MB of the device's memory
-_SECONDS = 60  # for each program
-_PARENTS = ThreadPool(_MOST_CHILDREN - 1)
+_SECONDS = 10  # for each program. Giving up early loses nothing that a child has finished.
 
 
 def precompile(context: DeviceContext, device: cl.Device, sources: Iterable[Source]) -> None:
@@ -29,16 +25,17 @@ def precompile(context: DeviceContext, device: cl.Device, sources: Iterable[Sour
     absent = [source for source in dict.fromkeys(sources) if (device, source) not in context.programs]
     if context.platform.name not in _SERIAL_PLATFORMS or len(absent) < 2 * _LEAST_SHARE:
         return
-    uncached = sorted((source for source in absent if not load_binary(cache_key(device, source.text))), key=str)
-    children = min(len(uncached) // _LEAST_SHARE, usable_processors(), _MOST_CHILDREN)
-
-    def start(share: Sequence[Source]) -> None:
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            run_child(_compile, device, share, seconds=_SECONDS * len(share))
-
+    uncached = sorted((source for source in absent if not _is_cached(device, source)), key=str)
+    children = min(len(uncached) // _LEAST_SHARE, usable_processors(), MOST_CHILDREN)
     if children > 1 and is_writable():
-        _PARENTS.map(start, [uncached[index::children] for index in range(children)])
-        context.compiled += uncached
+        jobs = [(uncached[index::children],) for index in range(children)]
+        with contextlib.suppress(OSError):
+            run_children(_compile, device, jobs, _SECONDS * len(uncached) / children)
+        context.compiled += [source for source in uncached if _is_cached(device, source)]
+
+
+def _is_cached(device: cl.Device, source: Source) -> bool:
+    return bool(load_binary(cache_key(device, source.text)))
 
 
 def _compile(device: cl.Device, sources: Sequence[Source]) -> None:
