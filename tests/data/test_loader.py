@@ -119,6 +119,23 @@ def test_a_workers_error_or_death_is_raised_and_leaves_no_process():
         epochs(Samples(lambda _: os.kill(os.getpid(), signal.SIGKILL)), 1, num_workers=2)
 
 
+@forks
+def test_a_signal_to_the_group_neither_ends_a_worker_nor_runs_the_programs_handler_there():
+    handled = []
+
+    def signalled(_):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGTERM)
+        return 0.0, len(handled)
+
+    before = signal.signal(signal.SIGTERM, lambda *_: handled.append(True))
+    try:
+        (loaded,) = epochs(Samples(signalled), 1, num_workers=2)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert np.concatenate([batch.y[0] for batch in loaded]).tolist() == [0] * 40
+
+
 def test_chunks_of_other_types_are_promoted_and_of_other_shapes_name_a_sample():
     ((first, _),) = epochs(Samples(lambda index: (index if index < 16 else index / 2, 0)), 1, num_workers=2)
     assert first.x[0].tolist() == [*range(16), *np.arange(16, 36) / 2]

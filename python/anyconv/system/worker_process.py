@@ -6,6 +6,7 @@ result come back through an anonymous file in memory, which a container's limit 
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import mmap
 import os
@@ -13,12 +14,12 @@ import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import accumulate
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Generic, NoReturn, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from ..errors import Error
 from .portability import after_fork
@@ -28,7 +29,7 @@ Result = TypeVar("Result")
 
 CAN_FORK = sys.platform == "linux"  # Windows has no fork, and macOS's own libraries do not survive one
 
-_ALIGNMENT = 64
+_ALIGNMENT, _MFD_CLOEXEC = 64, 1
 _parents_ends: WeakSet[Connection] = WeakSet()
 _is_worker = False
 
@@ -45,11 +46,13 @@ class _SharedMemory:
     """Grows as needed. Each process maps it for itself."""
 
     def __init__(self) -> None:
-        self._file = open(os.memfd_create("anyconv-worker"), "r+b", 0)  # noqa: SIM115
+        # A Python that was built against an old glibc, as conda's is, has no os.memfd_create.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"anyconv-worker", _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._file = open(descriptor, "r+b", 0)  # noqa: SIM115
+        finalize(self, self._file.close)
         self._view = memoryview(b"")
-
-    def __del__(self) -> None:
-        self._file.close()
 
     def parts(self, sizes: list[int]) -> list[memoryview]:
         *starts, end = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
@@ -68,9 +71,14 @@ class WorkerProcess(Generic[Item, Result]):
         self._memory, (self._pipe, childs_end) = _SharedMemory(), Pipe()
         _parents_ends.add(self._pipe)
         _flush_streams()  # or the child's first print would repeat what is buffered
-        self._pid = os.fork()
-        if not self._pid:
-            _serve(childs_end, self._memory, function, start)
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # until the child has its own handlers
+            self._pid = os.fork()
+            if not self._pid:
+                _serve(childs_end, self._memory, function, start, blocked)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         childs_end.close()
 
     def __call__(self, item: Item) -> Result:
@@ -100,14 +108,27 @@ def _flush_streams() -> None:
             stream.flush()
 
 
+def _leave_signals_to_parent() -> None:
+    """A terminal or a scheduler signals the whole group. A handler that saves the model would save a stale one here."""
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, lambda *_: None)  # SIG_IGN would pass to subprocesses
+
+
 def _serve(
-    pipe: Connection, memory: _SharedMemory, function: Callable[[Any], Any], start: Callable[[], Any]
+    pipe: Connection,
+    memory: _SharedMemory,
+    function: Callable[[Any], Any],
+    start: Callable[[], Any],
+    blocked: Iterable[int],
 ) -> NoReturn:
     global _is_worker
     try:
         _is_worker = True
         gc.freeze()  # the parent's garbage may own device memory or files, and is the parent's to free
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends Ctrl-C to the whole group
+        _leave_signals_to_parent()
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         start()
         while True:
             reply = _reply(function, pipe.recv(), memory)
