@@ -43,3 +43,11 @@ def test_a_mask_replaces_no_image_and_no_other_mask(anyconv, colour_model):
     Image.open("photos/deep/a.bmp").save("photos/deep/a.png")
     anyconv("run", model, "photos", "-o", "photos").assert_refused("would replace the image")
     anyconv("run", model, "photos", "-o", "masks").assert_refused("would both be")
+
+
+def test_a_mask_replaces_an_earlier_runs_but_not_a_true_one(anyconv):
+    arguments = "run", segmenter(np.eye(3)), "photos", "-o", "masks"
+    assert [anyconv(*arguments).status for _ in range(2)] == [0, 0]
+    Image.fromarray(7 * LABELS).save("masks/deep/a.png")
+    anyconv(*arguments).assert_refused("not from an earlier run")
+    np.testing.assert_array_equal(Image.open("masks/deep/a.png"), 7 * LABELS)

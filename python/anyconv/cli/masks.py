@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import colorsys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,12 @@ from ..graph import FLOAT, Array
 from ..system.files import atomic_write
 
 _GOLDEN_TURN = 0.618034  # between hues, so that any number of them lie far apart
+_AUTHOR = "Software", "anyconv"  # a PNG text chunk
+
+
+def _is_own(path: Path) -> bool:
+    with images.opened(path, "mask") as (image, _):
+        return _AUTHOR in image.info.items()
 
 
 def mask_paths(inputs: Sequence[Path], paths: Sequence[Path], folder: Path) -> dict[Path, Path]:
@@ -26,6 +33,8 @@ def mask_paths(inputs: Sequence[Path], paths: Sequence[Path], folder: Path) -> d
         target = folder / path.relative_to(root).with_suffix(".png")
         if target.resolve() in sources:
             raise ModelError(f'The mask of "{path}" would replace the image "{target}". Give another folder.')
+        if target.exists() and not _is_own(target):  # as a true mask is, which may have taken long to draw
+            raise ModelError(f'"{target}" is not from an earlier run, and would be replaced. Give another folder.')
         if (owner := owners.setdefault(target, path)) != path:
             raise ModelError(f'The masks of "{owner}" and "{path}" would both be "{target}". Run them apart.')
     return {path: target for target, path in owners.items()}
@@ -69,6 +78,8 @@ def write_mask(path: Path, labels: Array, values: Sequence[int] | None) -> None:
         image = pillow().Image.fromarray(np.array([list(colour) for colour in colours], np.uint8)[labels])
     else:
         image = pillow().Image.fromarray(np.array(values, np.min_scalar_type(max(values)))[labels])
+    text = import_module("PIL.PngImagePlugin").PngInfo()
+    text.add_text(*_AUTHOR)
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as temporary:
-        image.save(temporary, "PNG")
+        image.save(temporary, "PNG", pnginfo=text)
