@@ -76,6 +76,8 @@ def test_a_killed_run_resumes_to_the_same_file_but_not_with_other_options(anycon
 def test_an_existing_split_is_kept_and_a_wrecked_backbone_gives_way_to_the_probe(anyconv, colour_model, photos):
     shutil.copytree(photos, "split/Train")
     shutil.copytree(photos, "split/val")
+    for path in Path("split/Train").glob("*/*.png"):
+        Image.open(path).rotate(180).save(path)
     for source, name in zip(CLASSES, reversed(CLASSES), strict=True):  # so that certainty does not pay
         shutil.copy(Path(photos, source, "0.png"), Path("split/val", name, "mislabelled.png"))
     start = colour_model()
@@ -87,6 +89,40 @@ def test_an_existing_split_is_kept_and_a_wrecked_backbone_gives_way_to_the_probe
         False,
     ]
     np.testing.assert_array_equal(ac.load("mine.onnx").state_dict()["backbone.mix.weight"].squeeze(), np.eye(3))
+
+
+@pytest.mark.parametrize("names", [("training_set", "test_set"), ("seg_train", "seg_val"), ("train2017", "val2017")])
+def test_no_validation_image_is_trained_on_even_as_a_copy(anyconv, photos, names):
+    training, validation = (Path("data", name) for name in names)
+    shutil.copytree(photos, training)
+    for name in CLASSES:
+        (validation / name).mkdir(parents=True)
+        shutil.copy(training / name / "3.png", validation / name / "renamed.png")
+    found = split(Path("data"), None, 0.2, np.random.default_rng(0))
+    assert (found.source, len(found.validation.paths)) == (validation, 2)
+    assert sorted(path.stem for path in found.training.paths) == sorted("012456789" * 2)
+
+
+def test_no_copy_of_a_held_out_image_is_trained_on(anyconv, photos):
+    for path in list(Path(photos).glob("*/*.png")):
+        shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+    *parts, _ = split(Path(photos), None, 0.2, np.random.default_rng(0))
+    training, held_out = ({path.read_bytes() for path in part.paths} for part in parts)
+    assert (len(training & held_out), len(training | held_out)) == (0, 20)
+
+
+@pytest.mark.parametrize(("inner", "named"), [("val/bleu foncé", "val"), ("bleu foncé/Test", "bleu foncé/Test")])
+def test_a_validation_folder_among_the_training_images_is_refused(anyconv, photos, inner, named):
+    Path(photos, inner).mkdir(parents=True)
+    Path(photos, "bleu foncé/0.png").rename(Path(photos, inner, "0.png"))
+    anyconv("train", photos, "-o", "m.onnx").assert_refused(f'"{Path(photos, named)}" lies among the training')
+
+
+def test_classes_may_be_called_as_parts_are(anyconv, photos):
+    for old, new in zip(CLASSES, ("freight train", "valid"), strict=True):
+        Path(photos, old).rename(Path(photos, new))
+    found = split(Path(photos), None, 0.2, np.random.default_rng(0))
+    assert (found.training.folder.classes, found.source) == (["freight train", "valid"], None)
 
 
 def write_masked(layout):
@@ -174,6 +210,7 @@ def test_without_matplotlib_the_model_is_still_written(anyconv, colour_model, ph
         ("lonely -o m.onnx", "has one image"),
         ("one -o m.onnx --validation photos", "needs two or more"),
         ("photos -o m.onnx --validation lonely", '"green", which the training data lacks'),
+        ("photos -o m.onnx --validation photos", "no images to learn from but those to measure on"),
         ("damaged -o m.onnx", "7.png"),
     ],
 )

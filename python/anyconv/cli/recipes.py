@@ -115,10 +115,8 @@ class Classification(Recipe):
         self._is_small = len(self.training) <= _SMALL_SET
 
     def _dataset(self, part: Part) -> ImageFiles:
-        folder, indices = part
-        assert isinstance(folder, ImageFolder)
-        paths = [folder._paths[index] for index in indices.tolist()]
-        return self.preprocessing.dataset(paths, folder.labels[indices].tolist(), flip=self._flips)
+        assert isinstance(part.folder, ImageFolder)
+        return self.preprocessing.dataset(part.paths, part.folder.labels[part.indices].tolist(), flip=self._flips)
 
     def fit_options(self) -> dict[str, Any]:
         return {"loss": losses.CrossEntropy(), "metrics": [brier], "monitor": "val_brier", "mode": "min"}
@@ -161,7 +159,7 @@ class Classification(Recipe):
         lines = [kept, f"Of {self._measured_on()}, it gets {found['accuracy']:.1%} right."]
         if is_refitted := self._is_small and self.split.source is None:
             self._refit((self.training, self.validation))
-            lines.append("The head was then fitted again, on those too.")
+            lines.append("The head was then fitted again, on those too, so they can no longer test the saved model.")
         return found | {"best_epoch": epoch, "refitted": is_refitted}, lines
 
     def _refit(self, sets: Sequence[Dataset]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +15,11 @@ from ..data.segmentation import mask_folders
 from ..errors import ModelError, some
 from ..graph import Array
 from ..training.classes import matched
+from .command import note
 
 Folder = ImageFolder | SegmentationFolder
 
-_TRAINING = ("train", "training")
+_TRAINING = re.compile(r"(.*[^a-z]|)train(?:ing)?([^a-z].*|)")  # with what its name shares with the other parts'
 _VALIDATION = ("val", "valid", "validation", "dev", "test", "testing")  # in order of preference
 
 
@@ -28,6 +31,10 @@ class Part(NamedTuple):
     def whole(cls, folder: Folder) -> Part:
         return cls(folder, np.arange(len(folder)))
 
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder._paths[index] for index in self.indices.tolist()]
+
 
 class Split(NamedTuple):
     training: Part
@@ -38,12 +45,13 @@ class Split(NamedTuple):
 def _parts(root: Path) -> tuple[Path, Path | None] | None:
     """The training and the validation folder, if the folders in `root` are such parts."""
     folders = {path.name.lower(): path for path in visible_entries(root) if path.is_dir()}
-    training, validation = (next(filter(None, map(folders.get, names)), None) for names in (_TRAINING, _VALIDATION))
-    if training is None:
-        return None
-    has_classes = any(path.is_dir() for path in visible_entries(training))  # or else "train" may be a vehicle
-    is_split = folders.keys() <= {*_TRAINING, *_VALIDATION} or (validation is not None and has_classes)
-    return (training, validation) if is_split else None
+    for found in filter(None, map(_TRAINING.fullmatch, sorted(folders, key=len))):
+        training, others = folders[found[0]], [found[1] + word + found[2] for word in _VALIDATION]
+        validation = next(filter(None, map(folders.get, others)), None)
+        has_classes = any(path.is_dir() for path in visible_entries(training))  # or else "train" may be a vehicle
+        if folders.keys() <= {found[0], *others} or (validation is not None and has_classes):
+            return training, validation
+    return None
 
 
 def _opened(root: Path) -> Folder:
@@ -90,12 +98,55 @@ def _require_two_classes(folder: Folder) -> None:
         )
 
 
+def _require_no_validation_inside(folder: Folder) -> None:
+    """As in "cat/val" or "val/cat". A class may still be called "valid" or "test"."""
+    for inner in sorted({path.parent for path in folder._paths}):
+        names = inner.relative_to(folder._root).parts
+        for depth, name in enumerate(names):
+            if name.lower() in _VALIDATION and (depth or {*names[1:2]} & {*folder.classes}):
+                raise ModelError(
+                    f'"{folder._root.joinpath(*names[: depth + 1])}" lies among the training images, and would be '
+                    "trained on. Move it out and give it as --validation, or rename it."
+                )
+
+
+def _size(path: Path) -> int:
+    """0 for a broken link, which is reported with the other unreadable images."""
+    return path.stat().st_size if path.is_file() else 0
+
+
+def _digests(paths: list[Path], sizes: set[int]) -> list[bytes | None]:
+    """Of the files that have one of these sizes."""
+    return [hashlib.sha256(path.read_bytes()).digest() if _size(path) in sizes else None for path in paths]
+
+
+def _without_copies(training: Part, validation: Part) -> Part:
+    """Less the files that are validation images too, which would flatter the score."""
+    own, others = training.paths, validation.paths
+    sizes = ({*map(_size, own)} & {*map(_size, others)}) - {0}
+    taken = {*_digests(others, sizes)} - {None}
+    is_copy = np.array([digest in taken for digest in _digests(own, sizes)])
+    folder, kept = training.folder, training.indices[~is_copy]
+    emptied = [] if len(kept) else [folder._root]
+    if isinstance(folder, ImageFolder):
+        emptied = [folder._root / folder.classes[label] for label in np.setdiff1d(folder.labels, folder.labels[kept])]
+    if emptied:
+        raise ModelError(f'"{emptied[0]}" has no images to learn from but those to measure on, or copies of them.')
+    if is_copy.any():
+        first = own[is_copy.argmax()]
+        note(f'warning: Images that equal one to measure on are not trained on: {is_copy.sum():,}, such as "{first}".')
+    return Part(folder, kept)
+
+
 def split(root: Path, validation: Path | None, share: float, random: np.random.Generator) -> Split:
-    training, other, source = _given(root, validation)
-    _require_two_classes(training)
+    folder, other, source = _given(root, validation)
+    _require_two_classes(folder)
+    _require_no_validation_inside(folder)
     if other is None:
-        chosen = _held_out(training, share, random)
-        return Split(Part(training, np.flatnonzero(~chosen)), Part(training, np.flatnonzero(chosen)), None)
-    if type(other) is not type(training):
-        raise ModelError(f'Only one of "{training._root}" and "{source}" has images and masks.')
-    return Split(Part.whole(training), Part.whole(matched(other, training)), source)
+        chosen = _held_out(folder, share, random)
+        training, measured = Part(folder, np.flatnonzero(~chosen)), Part(folder, np.flatnonzero(chosen))
+    elif type(other) is type(folder):
+        training, measured = Part.whole(folder), Part.whole(matched(other, folder))
+    else:
+        raise ModelError(f'Only one of "{folder._root}" and "{source}" has images and masks.')
+    return Split(_without_copies(training, measured), measured, source)
