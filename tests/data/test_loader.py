@@ -143,6 +143,14 @@ def test_chunks_of_other_types_are_promoted_and_of_other_shapes_name_a_sample():
         epochs(Samples(lambda index: (np.zeros(1 + index // 16), 0)), 1, num_workers=2)
 
 
+def test_an_old_opencv_is_named_and_no_image_is_blamed(tmp_path, monkeypatch):
+    (tmp_path / "cat").mkdir()
+    Image.fromarray(PIXELS[0]).save(tmp_path / "cat/0.jpg")
+    monkeypatch.delattr("cv2.IMREAD_COLOR_RGB")
+    with pytest.raises(ac.UnsupportedError, match=r"OpenCV 4\.11"):
+        ac.data.ImageFolder(tmp_path)[0]
+
+
 def test_drop_last_leaves_out_the_short_batch():
     x = PIXELS.transpose(0, 3, 1, 2) / 255
     expected = trained(x[:36], LABELS[:36], shuffle=False)

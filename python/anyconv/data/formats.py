@@ -63,9 +63,12 @@ def pillow() -> Any:
 
 def opencv() -> Any:
     try:
-        return import_module("cv2")
+        cv2 = import_module("cv2")
     except ImportError:
         raise UnsupportedError(_NEEDS_EXTRA) from None
+    if not hasattr(cv2, "IMREAD_COLOR_RGB"):  # another of its distributions may hide the one that the extra installs
+        raise UnsupportedError(f"Images need OpenCV 4.11 or later, and {cv2.__file__} is older. Upgrade it.")
+    return cv2
 
 
 def _format_of(head: bytes) -> _Format | None:
