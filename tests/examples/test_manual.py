@@ -42,7 +42,7 @@ def supposed(page, tmp_path, monkeypatch):
         f"photos/{part}/{name}/{n}.jpg" for part in ("train", "test") for name in ("red", "blue") for n in "01"
     ):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (12, 9), Path(path).parent.name).save(path)
+        Image.new("RGB", (12 + int(Path(path).stem), 9), Path(path).parent.name).save(path)
     Image.new("RGB", (12, 9), "orange").save("cat.jpg")
     features = ac.Sequential(ac.layers.Conv2d(3, 512, 1, 64), ac.layers.AdaptiveAvgPool2d(1), ac.layers.Flatten())
     ac.save(features, "resnet18.onnx", input_shapes=[("batch", 3, 224, 224)], output_names=["features"])

@@ -44,7 +44,7 @@ def write_pictures(folder):
     for colour in ("blue", "red"):
         (folder / colour).mkdir()
         for number in range(2):
-            Image.new("RGB", (8, 6), colour).save(folder / colour / f"{number}.png")
+            Image.new("RGB", (8 + number, 6), colour).save(folder / colour / f"{number}.png")
 
 
 def fit_two_stages(epochs, path):

@@ -88,7 +88,7 @@ def test_the_command_trains_under_mpiexec_and_reports_once(tmp_path):
     for name in ("red", "blue"):
         (tmp_path / "photos" / name).mkdir(parents=True)
         for index in range(5):
-            Image.new("RGB", (8, 8), name).save(tmp_path / "photos" / name / f"{index}.png")
+            Image.new("RGB", (8, 8 + index), name).save(tmp_path / "photos" / name / f"{index}.png")
     start = ac.Sequential(ac.layers.Conv2d(3, 4, 1), ac.layers.Conv2d(4, 2, 1))
     ac.save(start, tmp_path / "start.onnx", input_shapes=[(1, 3, 7, 7)])
     options = ["-o", tmp_path / "out.onnx", "--model", tmp_path / "start.onnx", "--lr", 0.02, "--json"]
