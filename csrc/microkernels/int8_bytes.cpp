@@ -61,20 +61,16 @@ void rescale_as(const RescaleArgs& given) {
         for (int j = 0; j < vectors.value; ++j) {
           factors[j] = load_coefficients(args.factor, column + j * lanes, count);
           offsets[j] = load_coefficients(args.offset, column + j * lanes, count);
-          // Where the result is rounded anyway, the zero points can go into the offset.
-          if (rounds && __is_same(In, Byte)) offsets[j] -= factors[j] * static_cast<float>(args.zero);
-          if (rounds && __is_same(Addend, Byte)) offsets[j] -= addend_factor * static_cast<float>(args.addend_zero);
         }
         for (Index row = 0; row < args.rows; ++row) {
           const In* in = static_cast<const In*>(args.in.data) + row * args.in.stride + column;
           Out* out = static_cast<Out*>(args.out.data) + row * args.out.stride + column;
           ANYCONV_UNROLL
           for (int j = 0; j < vectors.value; ++j) {
-            values[j] =
-                multiply_add(load_floats(in + j * lanes, count, rounds ? 0 : args.zero), factors[j], offsets[j]);
+            values[j] = multiply_add(load_floats(in + j * lanes, count, args.zero), factors[j], offsets[j]);
             if constexpr (has_addend) {
               const Addend* addend = static_cast<const Addend*>(args.addend.data) + row * args.addend.stride + column;
-              const Vec term = load_floats(addend + j * lanes, count, rounds ? 0 : args.addend_zero);
+              const Vec term = load_floats(addend + j * lanes, count, args.addend_zero);
               values[j] = multiply_add(term, addend_factor, values[j]);
             }
             if constexpr (rounds) {

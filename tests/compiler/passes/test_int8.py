@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import anyconv as ac
+import onnx
 from anyconv.backends.cpu import host_engine, native
 from anyconv.backends.cpu.engine import HostEngine
 from anyconv.backends.cpu.isa import choose_int8_gemm
@@ -194,3 +195,21 @@ def test_new_master_weights_are_packed_again():
     assert "int8_conv" in {row.op for row in session.explain(X)}
     assert np.abs(session.run(X) - before).max() > 0.1
     assert_close(session.run(X), ac.Session(quantized, backend="avx").run(X), 0.02)
+
+
+def test_an_add_of_zeros_is_zero_however_small_the_output_scale(tmp_path):
+    """Zero points that are folded into one float32 offset would not cancel."""
+    path = tmp_path / "add.onnx"
+    text = """
+        <ir_version: 8, opset_import: ["" : 17]>
+        add (uint8[1, 64, 2, 2] a, uint8[1, 64, 2, 2] b) => (uint8[1, 64, 2, 2] y)
+        <float s = {0.031}, uint8 z = {117}, float t = {0.053}, uint8 w = {93}, float u = {1e-12}, uint8 v = {128}>
+        {
+            x = DequantizeLinear(a, s, z)
+            other = DequantizeLinear(b, t, w)
+            total = Add(x, other)
+            y = QuantizeLinear(total, u, v)
+        }"""
+    onnx.save(onnx.parser.parse_model(text), path)
+    a, b = (np.full((1, 64, 2, 2), zero, np.uint8) for zero in (117, 93))
+    np.testing.assert_array_equal(ac.Session(path).run(a, b), np.full_like(a, 128))
