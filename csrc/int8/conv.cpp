@@ -5,26 +5,17 @@
 // distance from it. A few positions between the rows belong to no pixel. A 1x1 convolution reads its input in place.
 #include <cstring>
 
-#include "int8/stages.h"
-#include "int8/weights.h"
+#include "int8/conv_step.h"
 
 namespace anyconv::int8 {
 namespace {
 
-class Conv final : public Step {
+class Conv final : public ConvStep {
  public:
   Conv(const Target& target, const Int8Gemm& gemm, const ConvDescriptor& conv, const Filters& filters,
        const View& packed, const View& zero, const std::vector<Stage>& stages)
-      : gemm_(gemm),
-        packed_(gemm, filters),
-        stages_(target, gemm.bytes, stages, StorageType::int32, 0, conv.y, *this),
-        x_(image_of(conv.x)),
-        y_(stages_.image),
-        window_(conv.window),
-        weights_(packed.address),
-        zero_(zero.address),
+      : ConvStep(target, gemm, conv, image_of(conv.x), filters, packed, zero, stages),
         pixel_bytes_(packed_.pixel_size * gemm.dots.operand_bytes) {
-    packed_.declare(conv, filters, packed, zero, *this);
     const bool takes_bytes = gemm.dots.operand_bytes == 1 && gemm.dots.shift == 0;
     // Operands beyond a pixel's own meet weights of 0, but they must not be what another thread is writing.
     const bool reads_own = packed_.depth() == packed_.channels || x_.pixel_stride == x_.channels;
@@ -245,12 +236,6 @@ class Conv final : public Step {
     gemm_.run(args);
   }
 
-  const Int8Gemm& gemm_;
-  const PackedWeights packed_;
-  const Stages stages_;
-  const Image x_, y_;
-  const Window window_;
-  const Address weights_, zero_;
   const Index pixel_bytes_;  // as staged
   bool reads_in_place_;
 

@@ -1,25 +1,16 @@
 // Integer depthwise convolution. A block is a few whole rows of the output, or a piece of a long one.
 #include <cstring>
 
-#include "int8/stages.h"
-#include "int8/weights.h"
+#include "int8/conv_step.h"
 
 namespace anyconv::int8 {
 namespace {
 
-class Depthwise final : public Step {
+class Depthwise final : public ConvStep {
  public:
   Depthwise(const Target& target, const Int8Gemm& gemm, const ConvDescriptor& conv, const Filters& filters,
             const View& packed, const View& zero, const std::vector<Stage>& stages)
-      : gemm_(gemm),
-        packed_(gemm, filters),
-        stages_(target, gemm.bytes, stages, StorageType::int32, 0, conv.y, *this),
-        x_(checked_image(conv.x)),
-        y_(stages_.image),
-        window_(conv.window),
-        weights_(packed.address),
-        zero_(zero.address) {
-    packed_.declare(conv, filters, packed, zero, *this);
+      : ConvStep(target, gemm, conv, checked_image(conv.x), filters, packed, zero, stages) {
     constexpr Index tile = int8_block::depthwise_tile, longest = int8_block::rows / tile * tile;
     pieces_ = divide_up(y_.width, longest);
     piece_ = std::min(y_.width, round_up(divide_up(y_.width, pieces_), tile));
@@ -99,12 +90,6 @@ class Depthwise final : public Step {
     stages_.run(context, as_block(sums_.in(scratch)), {first, first + count}, channels, scratch);
   }
 
-  const Int8Gemm& gemm_;
-  const PackedWeights packed_;
-  const Stages stages_;
-  const Image x_, y_;
-  const Window window_;
-  const Address weights_, zero_;
   Index piece_, pieces_;  // of a row
   Index row_blocks_, strips_, tasks_;
   Region<Int8DepthwiseArgs::Row> rows_;

@@ -5,26 +5,16 @@
 #include <cstring>
 #include <numeric>
 
-#include "int8/stages.h"
-#include "int8/weights.h"
+#include "int8/conv_step.h"
 
 namespace anyconv::int8 {
 namespace {
 
-class Winograd final : public Step {
+class Winograd final : public ConvStep {
  public:
   Winograd(const Target& target, const Int8Gemm& gemm, const ConvDescriptor& conv, const Filters& filters,
            const View& packed, const View& zero, const std::vector<Stage>& stages)
-      : gemm_(gemm),
-        packed_(gemm, filters),
-        stages_(target, gemm.bytes, stages, StorageType::int32, 0, conv.y, *this),
-        x_(checked_image(conv.x)),
-        y_(stages_.image),
-        tiles_(y_),
-        window_(conv.window),
-        weights_(packed.address),
-        zero_(zero.address) {
-    packed_.declare(conv, filters, packed, zero, *this);
+      : ConvStep(target, gemm, conv, checked_image(conv.x), filters, packed, zero, stages), tiles_(y_) {
     for (const Axis& axis : {window_.rows, window_.columns})
       require(axis.stride == 1 && axis.dilation == 1, "Winograd needs a stride and a dilation of 1");
     tiles_.height = divide_up(y_.height, 2), tiles_.width = divide_up(y_.width, 2);
@@ -120,13 +110,7 @@ class Winograd final : public Step {
     });
   }
 
-  const Int8Gemm& gemm_;
-  const PackedWeights packed_;
-  const Stages stages_;
-  const Image x_, y_;
   Image tiles_;  // only its sizes count
-  const Window window_;
-  const Address weights_, zero_;
   Index blocks_, slices_, input_stride_;
   Region<Byte> padding_;
   Region<std::int16_t> inputs_;
