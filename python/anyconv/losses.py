@@ -15,7 +15,7 @@ from .errors import ModelError, ShapeError
 from .graph import FLOAT, INT, Array, Edge, as_edge, current_tape, shape_error, subject
 from .graph.arrays import numbers
 from .graph.inplace import latest
-from .ops.assertions import check_values, is_outside, require_none, require_range
+from .ops.assertions import check_values, is_given, is_outside, require_none, require_range
 from .ops.functional.arguments import choice, integer, real
 from .ops.functional.ctc import log_likelihoods
 from .ops.primitives.normalization import SOFTMAX
@@ -147,10 +147,18 @@ def _one_hot(output: Edge, target: Edge, ignore_index: int) -> Edge:
             f"expects integer labels of shape {expected} or float probabilities of shape {output.shape}, "
             f"got {target.dtype} of shape {target.shape}."
         )
-    check_values(target, partial(check_labels, classes=classes, ignored=ignore_index, who=subject()))
+    labels = ops.cast(target[:, None], FLOAT)
+    checked = target if is_given(target) else _extremes(labels, ignore_index)
+    check_values(checked, partial(check_labels, classes=classes, ignored=ignore_index, who=subject()))
     candidates = np.arange(classes, dtype=FLOAT)
     candidates[candidates == ignore_index] = np.nan  # equals no label
-    return EQUAL(ops.cast(target[:, None], FLOAT), as_edge(candidates.reshape(-1, *(1,) * (output.ndim - 2))))
+    return EQUAL(labels, as_edge(candidates.reshape(-1, *(1,) * (output.ndim - 2))))
+
+
+def _extremes(labels: Edge, ignore_index: int) -> Edge:
+    """The least and the largest label that counts, which is all that has to leave the device for their check."""
+    counted = ops.where(EQUAL(labels, as_edge(ignore_index, FLOAT)), 0.0, labels)
+    return ops.stack([counted.amin(), counted.amax()])
 
 
 def _binary_target(output: Edge, target: Edge, ignore_index: int) -> tuple[Edge, Edge | None]:

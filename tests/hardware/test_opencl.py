@@ -121,6 +121,23 @@ def test_arrays_stay_on_the_device_between_runs(device, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("loss", "good", "bad", "complaint"),
+    [
+        (LOSS, np.array([0, 3, -100, 2]), np.array([0, 4, -100, 2]), "got the label 4, but"),
+        (LOSS, LABELS, np.array([0, -1, -100, 2]), "got the label -1, but"),
+        (ac.losses.BinaryCrossEntropy(), np.eye(4, dtype="f"), 255 * np.eye(4, dtype="f"), "targets from 0 to 1"),
+    ],
+)
+def test_targets_stay_on_the_device_and_are_checked_there(device, monkeypatch, loss, good, bad, complaint):
+    wanted = ac.Session(model()).train_step(X, good, loss=loss, optimizer=ac.optim.SGD(0.1))
+    session, task = ac.Session(model(), device), {"loss": loss, "optimizer": ac.optim.SGD(0.1)}
+    monkeypatch.delattr(pyopencl.array.Array, "get")
+    with pytest.raises(ac.ShapeError, match=complaint):
+        session.train_step(X, device.to_device(bad), **task)
+    assert_close(session.train_step(X, device.to_device(good), **task), wanted)  # so the bad step changed nothing
+
+
+@pytest.mark.parametrize(
     ("array", "dtype"),
     [
         (X.T.astype(float), np.float32),

@@ -97,5 +97,5 @@ def test_a_fixed_index_out_of_range_is_refused_with_its_value():
 def test_a_computed_index_out_of_range_is_refused_too(place):
     session = place.session(function(lambda x, i: call("Gather", x, i * 2)))
     assert session.run([5.0, 6, 7], [1, -1]).tolist() == [7, 6]
-    with pytest.raises(ac.ShapeError, match="indices from -3 to 2, but gets others that are computed"):
+    with pytest.raises(ac.ShapeError, match="indices from -3 to 2, but gets others"):
         session.run([5.0, 6, 7], [1, 2])

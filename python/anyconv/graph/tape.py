@@ -44,6 +44,7 @@ class Tape:
     updates: dict[State, Edge] = field(default_factory=dict)  # values that state takes when a training step ends
     counters: list[State] = field(default_factory=list)  # integer state that a training step adds 1 to, for each entry
     checks: list[tuple[Edge, Callable[[Array], None]]] = field(default_factory=list)  # each raises on bad contents
+    device_inputs: frozenset[Edge] = frozenset()  # a check of their values must not bring them to the host
     named: dict[tuple[str, str], Edge] = field(default_factory=dict)  # a loaded model's tensors, by (prefix, name)
     seed: Edge | None = None  # an input that differs in each run, made by the first random node
     streams: int = 0  # how many random nodes there are

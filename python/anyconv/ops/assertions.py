@@ -42,9 +42,10 @@ def source_of(edge: Edge, writer: Callable[[Edge], Node | None]) -> tuple[Edge, 
 
 def is_given(edge: Edge) -> bool:
     """Whether the host has its values before a run."""
-    writers = current_tape().writers
-    source = source_of(edge, writers.get)[0]
-    return isinstance(source, Constant) or (type(source) is Edge and source not in writers)
+    tape = current_tape()
+    source = source_of(edge, tape.writers.get)[0]
+    is_input = type(source) is Edge and source not in tape.writers
+    return isinstance(source, Constant) or (is_input and source not in tape.device_inputs)
 
 
 def require_none(is_wrong: Edge, complaint: str) -> None:
@@ -73,9 +74,7 @@ def require_range(edge: Edge, least: ArrayLike, most: ArrayLike, what: str, cure
         check_values(edge, partial(_check_range, *bounds, complaint))
     else:
         with current_tape().within(current_tape().origin, "check"):
-            require_none(
-                is_outside(edge, least, most), _filled(complaint, *bounds, "but gets others that are computed")
-            )
+            require_none(is_outside(edge, least, most), _filled(complaint, *bounds, "but gets others"))
 
 
 def require_representable(edge: Edge, dtype: DType, what: str) -> None:

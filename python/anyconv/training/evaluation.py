@@ -36,7 +36,8 @@ def check_labels(labels: Array, classes: int, ignored: int, who: str) -> None:
         wrong = labels[((labels < 0) | (labels >= classes)) & (labels.astype(np.int64) != ignored)]
         if wrong.size:
             raise ShapeError(
-                f"{who} got the label {wrong.flat[0]}, but with {classes} classes labels run from 0 to {classes - 1}."
+                f"{who} got the label {wrong.flat[0]:.0f}, but with {classes} classes labels run from 0 to "
+                f"{classes - 1}."
             )
 
 

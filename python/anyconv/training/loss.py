@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,14 @@ from ..system.lru_cache import LRUCache
 Loss = Callable[[Any, Any], Edge]
 
 _LOSSES_KEPT = 4
+
+
+class Targets(NamedTuple):
+    """What the trace of a loss depends on, besides the model's."""
+
+    specs: tuple[Spec, ...]
+    are_on_device: bool
+    is_one_of_many: bool  # whether the batch is one of `fit` or `evaluate`
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,10 +91,7 @@ class Losses:
         """The same object for as long as the loss's guards hold. No other loss has it, unless the two are equal."""
         return self._entry(loss).watch.epoch()
 
-    def get(
-        self, loss: Loss, specs: tuple[Spec, ...], training: bool, targets: tuple[Spec, ...], is_one_of_many: bool
-    ) -> TracedLoss:
-        """`is_one_of_many` is for a batch of `fit` or `evaluate`."""
+    def get(self, loss: Loss, specs: tuple[Spec, ...], training: bool, targets: Targets) -> TracedLoss:
         model, known = self._model, self._entry(loss)
         if known.judged_in is not (epoch := known.watch.epoch()):
             if not callable(loss) or isinstance(loss, type):
@@ -97,12 +102,12 @@ class Losses:
             known.is_joint, known.judged_in = bool(touched and touched & self._models_writes), epoch
         if known.is_joint:
             return known.watch.get(
-                (specs, training, targets, is_one_of_many),
+                (specs, training, targets),
                 (model, loss),
                 f"{model.layer_type} with the loss {_name(loss)}",
-                lambda: _traced(loss, new_trace(model, model._signature, specs, training), targets, is_one_of_many),
+                lambda: _traced(loss, new_trace(model, model._signature, specs, training), targets),
             )
-        arguments = model._traces.get(model, specs, training=training), targets, is_one_of_many
+        arguments = model._traces.get(model, specs, training=training), targets
         return known.watch.get(arguments, loss, f"The loss {_name(loss)}", partial(_traced, loss, *arguments))
 
 
@@ -129,9 +134,11 @@ def _packed(edges: Sequence[Edge]) -> Any:
     return edges[0] if len(edges) == 1 else tuple(edges) or None
 
 
-def _traced(loss: Loss, trace: Trace, specs: Sequence[Spec], is_one_of_many: bool) -> TracedLoss:
-    targets, tape, origin = tuple(input_edge(*spec) for spec in specs), trace.tape.fork(), Origin("loss", _name(loss))
-    tape.loss, tape.divisors = loss, {} if is_one_of_many else None
+def _traced(loss: Loss, trace: Trace, given: Targets) -> TracedLoss:
+    targets = tuple(input_edge(*spec) for spec in given.specs)
+    tape, origin = trace.tape.fork(), Origin("loss", _name(loss))
+    tape.loss, tape.divisors = loss, {} if given.is_one_of_many else None
+    tape.device_inputs = frozenset(targets if given.are_on_device else ())
     with users_code(tape, trace.in_place), tape.within(origin):
         value = loss(_packed(trace.outputs), _packed(targets))
         value = latest(value) if isinstance(value, Edge) else value

@@ -14,7 +14,7 @@ import numpy as np
 from ..compiler import Computation
 from ..data.dataset import Normalization
 from ..errors import ModelError, ShapeError
-from ..graph import FLOAT, HOST, Array, Edge, Space, Spec, Tape, as_edge, assign, snapshot
+from ..graph import BOOL, FLOAT, HOST, INT, Array, Edge, Space, Spec, Tape, as_edge, assign, snapshot
 from ..graph.arrays import edge_type, numbers
 from ..graph.locking import exclusive
 from ..graph.storage import Provisional
@@ -39,7 +39,7 @@ from .evaluation import Scored, evaluate
 from .finiteness import non_finite_error
 from .fit import Fit, Stepping
 from .graph import TrainingComputation, TrainingGraph, accumulated_update
-from .loss import Loss, Losses, TracedLoss
+from .loss import Loss, Losses, Targets, TracedLoss
 from .metric import named_metrics
 from .optimizer import Optimizer, require_optimizer
 from .plan import TrainingPlan
@@ -387,12 +387,18 @@ class Trainer:
         arrays, specs = structure.signature.match(several(x), self.runner.space)
         if any(0 in spec.shape for spec in specs):
             raise ShapeError(f"{self._model.layer_type} has no loss on an empty batch, of shape {specs[0].shape}.")
-        targets = [numbers(target, "A target") for target in several(y)]
+        targets = [*map(self._target, several(y))]
         target_specs = tuple(Spec(target.shape, edge_type(target.dtype)) for target in targets)
         if shard is not None and shard.is_distributed:  # the model and the loss are traced on the whole batch
             specs, target_specs = shard.whole(specs), shard.whole(target_specs)
-        traced = self._caches_for(structure).losses.get(loss, specs, training, target_specs, shard is not None)
-        return _TracedBatch(traced, arrays + targets, specs, self.runner.spaces_of(arrays))
+        given = Targets(target_specs, any(map(self.runner.space.holds, targets)), shard is not None)
+        traced = self._caches_for(structure).losses.get(loss, specs, training, given)
+        return _TracedBatch(traced, arrays + targets, specs, self.runner.spaces_of(arrays + targets))
+
+    def _target(self, target: Any) -> Array:
+        """One that the device holds, in a type that an Edge has, stays there."""
+        stays = self.runner.space.holds(target) and target.dtype in (FLOAT, INT, BOOL)
+        return target if stays else numbers(target, "A target")
 
     def _caches_for(self, structure: Structure) -> _Caches:
         owner = self.runner.plan_cache(structure)
