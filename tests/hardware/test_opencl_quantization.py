@@ -5,6 +5,7 @@ import pytest
 
 import anyconv as ac
 from anyconv.backends.opencl.runtime import limits, source, verifier
+from backends.opencl.rig import real_or_emulated_tensor_cores
 from hardware.rig import restarted
 from onnx_oracle import build, node, normal, runtime
 
@@ -85,8 +86,17 @@ def test_each_run_has_its_own_range_as_in_onnx_runtime(request, kind):
         assert_within_ties(session.run(x), theirs(x))
 
 
-def test_only_the_input_takes_passes_of_its_own(gpu):
-    rows = ac.Session(LONG, gpu, backend="libdnn").explain(X)
+def test_tensor_cores_sum_the_integers_in_a_float32_session(device, gpu, monkeypatch):
+    cores = real_or_emulated_tensor_cores(device._path(), monkeypatch)
+    session, theirs = ac.Session(LONG, restarted(device, tensor_cores=cores)[0], backend="libdnn"), runtime(LONG)
+    gemms = [row for row in session.explain(X) if row.op in ("conv", "matmul") and "depthwise" not in row.algorithm]
+    assert [row.algorithm.split()[2] for row in gemms] == ["tf32"] * 5
+    for x in (X, 70 * X - 90):
+        assert_within_ties(session.run(x), theirs(x))
+
+
+def test_only_the_input_takes_passes_of_its_own(device, gpu):
+    rows = ac.Session(LONG, restarted(device, tensor_cores=())[0], backend="libdnn").explain(X)
     assert [
         row.algorithm
         for row in rows

@@ -72,7 +72,8 @@ class _Scale(NamedTuple):
         if node.op is MATMUL:
             (count, rows, depth), columns = node.inputs[0].shape, node.output.shape[2]
             count, depth = self.size(count, 2), self.aligned(depth, 2 * _CHANNELS)
-            return [(count, self.aligned(rows, _ROWS), depth), (count, depth, self.aligned(columns, _CHANNELS))], {}
+            rows, columns = self.aligned(rows, _ROWS), self.aligned(columns, _CHANNELS)
+            return [(count, rows, depth), (count, depth, columns)], node.attrs
         if node.op in ATTENTIONS:
             return self._attention(node), {
                 **node.attrs,

@@ -18,9 +18,7 @@ def _flops(y: Edge, weight: Edge) -> int:
     return 2 * math.prod(y.shape) * math.prod(weight.shape[1:])
 
 
-def _output(
-    x: Edge, weight: Edge, bias: Edge | None = None, *, window: Window, groups: int, input_grain: float = 0
-) -> Spec:
+def _output(x: Edge, weight: Edge, bias: Edge | None = None, *, window: Window, groups: int, **facts: float) -> Spec:
     return Spec((x.shape[0], weight.shape[0], *stacked(window.output)))
 
 
@@ -46,8 +44,10 @@ def _transposed_vjp(node: Node, grad: Edge) -> list[Edge]:
     return [CONV(grad, weight, **node.attrs), weight_grad]
 
 
-# (x, weight) or (x, weight, bias) -> y, where bias is (out_channels,). In inference, an attribute `input_grain` says
-# that x has 8-bit values times one scale, and that y is quantized again. It is a power of two that divides all of x.
+# (x, weight) or (x, weight, bias) -> y, where bias is (out_channels,). Quantized inference may add two attributes:
+# - `input_grain` says that x has 8-bit values times one scale, and that y is quantized again. It is a power of two that
+#   divides all of x.
+# - `fits_tf32` says that tf32 holds x and the weight exactly. A MATMUL may have it too.
 CONV = Primitive("conv", _output, _vjp, flops=lambda node: _flops(node.output, node.inputs[1]))
 # (gradient of y, weight) -> gradient of x
 CONV_INPUT_GRAD = Primitive("conv_input_grad", _input, _transposed_vjp, flops=lambda node: _flops(*node.inputs))

@@ -18,7 +18,7 @@ def _vjp(node: Node, grad: Edge) -> list[Edge]:
 
 MATMUL = Primitive(
     "matmul",
-    lambda a, b: Spec((*a.shape[:2], b.shape[2])),
+    lambda a, b, fits_tf32=False: Spec((*a.shape[:2], b.shape[2])),
     _vjp,
     flops=lambda node: 2 * math.prod(node.output.shape) * node.inputs[0].shape[2],
 )

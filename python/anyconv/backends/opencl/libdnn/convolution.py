@@ -22,7 +22,7 @@ from .matmul import Strides, matrices
 from .packing import padded_channels, read_padded
 from .patches import patch_claims
 from .pointwise_depthwise import with_fused_depthwise
-from .prologue import FEW_PIXELS, Prologue, fma_loop_quantizes
+from .prologue import FEW_PIXELS, Prologue, float32_loop_quantizes
 from .stem import stem_claims
 from .tiles import roomy_tile
 from .winograd import winograd_claims
@@ -90,7 +90,8 @@ def _takes_quantization(limits: Limits, node: Node) -> bool:
     uses = node.output.shape[1] * window.taps / math.prod(window.stride)
     has_vectors = node.attrs["groups"] == 1 and channels % 4 == 0 and not is_depthwise(node)
     rows = batch * math.prod(window.output)
-    return _repays_prologue(limits, node) or (has_vectors and fma_loop_quantizes(limits, rows, uses))
+    has_loop = has_vectors and (window.is_pointwise or not limits.tensor_cores_of(limits.activations))
+    return _repays_prologue(limits, node) or (has_loop and float32_loop_quantizes(limits, rows, uses))
 
 
 def _forward(limits: Limits, node: Node, surroundings: Surroundings, prologue: Prologue | None) -> Gemm:
@@ -193,14 +194,15 @@ class Conv2dLibDNNOp(OpenCLOp):
     backend = BackendType.LIBDNN
 
     def offers(self, node: Node, surroundings: Surroundings) -> Sequence[Claim] | Refusal:
-        may_lead = node.op is not CONV_INPUT_GRAD and takes_prologue(self.limits, node)
+        limits = self.limits.for_operands_of(node)
+        may_lead = node.op is not CONV_INPUT_GRAD and takes_prologue(limits, node)
         prologue = Prologue.before(node, surroundings) if may_lead else None
-        quantization = Prologue.quantization(self.limits, node, surroundings) if node.op is CONV else None
-        if quantization and _takes_quantization(self.limits, node):
+        quantization = Prologue.quantization(limits, node, surroundings) if node.op is CONV else None
+        if quantization and _takes_quantization(limits, node):
             prologue = quantization
         if is_depthwise(node):
-            return depthwise_claims(self.limits, node, surroundings, prologue)
-        gemm = _PASSES[node.op](self.limits, node, surroundings, prologue)
+            return depthwise_claims(limits, node, surroundings, prologue)
+        gemm = _PASSES[node.op](limits, node, surroundings, prologue)
         if gemm.sizes.batch > _LARGEST_BATCH:
             return Refusal(f"takes up to {_LARGEST_BATCH:,} groups and phases of the stride, got {gemm.sizes.batch:,}")
         writes_ungrouped_image = node.op is not CONV_WEIGHT_GRAD and node.attrs["groups"] == 1
@@ -209,23 +211,23 @@ class Conv2dLibDNNOp(OpenCLOp):
         if writes_ungrouped_image:
             gemm = gemm.followed(node, surroundings, has_phases=gemm.sizes.batch > 1)
         registers = _DEPTH_REGISTERS * node.attrs["window"].has_depth
-        claims = gemm_claims(self.limits, gemm, registers)
+        claims = gemm_claims(limits, gemm, registers)
         if isinstance(claims, Refusal):
             return claims
         if writes_ungrouped_image and node.op is CONV and node.attrs["window"].is_pointwise:
-            plain = _forward(self.limits, node, surroundings, None) if prologue else gemm
-            return with_fused_depthwise(self.limits, node, plain, surroundings, claims)
+            plain = _forward(limits, node, surroundings, None) if prologue else gemm
+            return with_fused_depthwise(limits, node, plain, surroundings, claims)
         if writes_ungrouped_image and node.op is CONV:
-            claims = [*claims, *stem_claims(self.limits, node, gemm)]
+            claims = [*claims, *stem_claims(limits, node, gemm)]
         elif writes_ungrouped_image and gemm.sizes.batch == 1:
             least = min(claim.seconds for claim in claims)
-            claims = [*claims, *_storing_claims(self.limits, node, gemm, surroundings, least)]
+            claims = [*claims, *_storing_claims(limits, node, gemm, surroundings, least)]
         if node.op is CONV_INPUT_GRAD and gemm.type is FLOAT16:  # tuning files name these for transposed convolutions
-            wide = replace(self.limits, precision=TF32.name)
+            wide = replace(limits, precision=TF32.name)
             wider = gemm_claims(wide, _input_grad(wide, node, surroundings, None), registers)
             claims = [*claims, *tf32_alternatives(wide, node, wider)]
-        winograd = winograd_claims(self.limits, node, gemm, quantization)
+        winograd = winograd_claims(limits, node, gemm, quantization)
         if winograd and quantization and not prologue:  # the others leave it to a pass of its own
-            apart = estimate(self.limits, quantization.node, 0.5)
+            apart = estimate(limits, quantization.node, 0.5)
             claims = [replace(claim, seconds=claim.seconds + apart) for claim in claims]
-        return [*claims, *patch_claims(self.limits, node, gemm), *winograd]
+        return [*claims, *patch_claims(limits, node, gemm), *winograd]

@@ -16,7 +16,7 @@ from ..runtime.source import integers
 from .epilogue import Epilogue
 from .gemm import Gemm, Operand, Operands, Sizes, fetch_width, gemm_claims, tf32_alternatives
 from .packing import packed
-from .prologue import Prologue, fma_loop_quantizes
+from .prologue import Prologue, float32_loop_quantizes
 
 
 class Strides(NamedTuple):
@@ -72,7 +72,7 @@ def _claims(
     limits: Limits, node: Node, surroundings: Surroundings, sizes: Sizes, type: StorageType
 ) -> Sequence[Claim] | Refusal:
     is_static = [surroundings.is_static(edge) for edge in node.inputs]
-    may_lead = sizes.depth % 4 == 0 and fma_loop_quantizes(limits, sizes.batch * sizes.rows, sizes.columns)
+    may_lead = sizes.depth % 4 == 0 and float32_loop_quantizes(limits, sizes.batch * sizes.rows, sizes.columns)
     prologue = Prologue.quantization(limits, node, surroundings) if may_lead else None
 
     def read(builder: Builder) -> Operands:
@@ -93,7 +93,7 @@ class MatmulLibDNNOp(OpenCLOp):
     backend = BackendType.LIBDNN
 
     def offers(self, node: Node, surroundings: Surroundings) -> Sequence[Claim] | Refusal:
-        limits, (count, rows, columns) = self.limits, node.output.shape
+        limits, (count, rows, columns) = self.limits.for_operands_of(node), node.output.shape
         sizes = Sizes(count, rows, columns, node.inputs[0].shape[2])
         type = _operand_type(limits, sizes)
         claims = _claims(limits, node, surroundings, sizes, type)

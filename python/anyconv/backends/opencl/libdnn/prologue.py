@@ -22,7 +22,7 @@ from .epilogue import Printer, is_printable
 from .packing import packed
 
 FEW_PIXELS = 1024  # at which a launch costs more than any prologue
-_MOST_USES = 1024  # products of an element. With more, an FMA loop's tiles repeat its rounding too often.
+_MOST_USES = 1024  # products of an element. With more, a GEMM's tiles repeat its rounding too often.
 
 
 def _costly(node: Node) -> set[str]:
@@ -34,10 +34,9 @@ def _quantizes(node: Node) -> bool:
     return _costly(node) == {"round"} and sum(math.prod(edge.shape) > 1 for edge in node.inputs) == 1
 
 
-def fma_loop_quantizes(limits: Limits, rows: int, uses: float) -> bool:
-    """Whether GEMMs are float32 FMAs, and this one would round its input in less time than a pass of its own."""
-    is_fma = not (is_reduced(limits.activations) or limits.tensor_cores_of(limits.activations))
-    return is_fma and (uses <= _MOST_USES or rows <= FEW_PIXELS)
+def float32_loop_quantizes(limits: Limits, rows: int, uses: float) -> bool:
+    """Whether GEMMs read float32, and this one would round its input in less time than a pass of its own."""
+    return not is_reduced(limits.activations) and (uses <= _MOST_USES or rows <= FEW_PIXELS)
 
 
 def _images(node: Node | None) -> list[Edge]:

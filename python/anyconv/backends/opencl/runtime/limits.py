@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import pyopencl as cl
 
-from ....graph import Primitive
-from ...precisions import PRECISIONS
+from ....graph import Node, Primitive
+from ...precisions import FP32, PRECISIONS, TF32
 from ...storage_types import FLOAT32, StorageType
 from .architectures import Architecture, architecture_of
 from .driver import compute_capability, is_gpu, takes_inline_ptx
@@ -73,6 +73,11 @@ class Limits:
     def reserving(self, registers: int) -> Limits:
         """With so many fewer for a work-item."""
         return replace(self, architecture=self.architecture._replace(registers=self.registers - registers))
+
+    def for_operands_of(self, gemm: Node) -> Limits:
+        """Even in float32, tensor cores may multiply what they do not have to round."""
+        is_free = gemm.attrs.get("fits_tf32") and self.precision == FP32.name
+        return replace(self, precision=TF32.name) if is_free else self
 
     @property
     def has_few_registers(self) -> bool:

@@ -74,7 +74,7 @@ def _with_float_sums(graph: Graph, node: Node) -> list[Node]:
     attrs = {name: value for name, value in layer.attrs.items() if name != "dtype"}
 
     def compute() -> Edge:
-        return reshape(_IN_FLOAT[layer.op](x, weight * _SHRINK, **attrs), sums.shape)
+        return reshape(_IN_FLOAT[layer.op](x, weight * _SHRINK, **attrs, fits_tf32=True), sums.shape)
 
     def rescale() -> Edge:
         """Scales for each filter stay apart from the input's, or their products would take a launch."""
