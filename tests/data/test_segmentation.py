@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 from PIL import Image, ImageFilter
@@ -56,10 +58,62 @@ def test_masks_in_every_usual_form_give_labels(tmp_path, form):
         np.testing.assert_array_equal(labels, expected)
 
 
-def test_an_antialiased_mask_has_two_classes(tmp_path):
-    dataset = folder(tmp_path, Image.fromarray(TWO * 255).filter(ImageFilter.GaussianBlur(1)))
+LINE = np.uint8(abs(np.arange(40)[:, None] - 0.3 * np.arange(60) - 9) < 0.8)
+
+
+def blurred(mask, radius):
+    return Image.fromarray(mask * 255).filter(ImageFilter.GaussianBlur(radius))
+
+
+def as_jpeg(mask, quality):
+    Image.fromarray(mask).save(file := io.BytesIO(), "JPEG", quality=quality)
+    return np.asarray(Image.open(file))
+
+
+def with_stray(value):
+    mask = TWO * 255
+    mask[0, 0] = value
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [(blurred(TWO, 1), TWO), (blurred(LINE, 0.4), LINE), *((as_jpeg(TWO * 255, q), TWO) for q in (75, 95, 100))],
+)
+def test_a_mask_with_soft_edges_has_two_classes(tmp_path, mask, expected):
+    dataset = folder(tmp_path, mask)
     assert dataset.classes == ["0", "255"]
-    assert (dataset[0][1] == TWO).mean() > 0.99
+    assert (dataset[0][1] == expected).mean() > 0.99
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        with_stray(1),
+        with_stray(3),
+        with_stray(128),
+        as_jpeg(np.uint8([0, 128, 255])[THREE], 75),
+        LINE * 64 + LINE[::-1] * 128,
+    ],
+)
+def test_values_that_may_be_noise_are_refused(tmp_path, mask):
+    with pytest.raises(ac.ModelError, match=r'1\.png" has the values .* may be no classes'):
+        folder(tmp_path, TWO * 255, mask)
+
+
+def test_indices_in_a_jpeg_are_refused(tmp_path):
+    with pytest.raises(ac.ModelError, match=r'a\.jpg" is a JPEG'):
+        ac.data.SegmentationFolder(write(tmp_path, {"images/a.png": TWO, "masks/a.jpg": THREE}))
+
+
+def test_lines_and_random_labels_are_classes(tmp_path):
+    lines, random = (
+        np.where(TWO, 255, LINE).astype(np.uint8),
+        np.random.default_rng(0).integers(0, 30, TWO.shape, np.uint8),
+    )
+    np.testing.assert_array_equal(folder(tmp_path / "a", lines)[0][1], np.where(TWO, -100, LINE.astype(int)))
+    np.testing.assert_array_equal(folder(tmp_path / "b", random)[0][1], random)
+    assert folder(tmp_path / "c", TWO * 255, with_stray(1), classes=["road", "crack"])[1][1][0, 0] == 1
 
 
 def test_names_may_differ_in_case_extension_and_ending_and_strays_are_passed_over(tmp_path):
@@ -78,6 +132,7 @@ def test_names_may_differ_in_case_extension_and_ending_and_strays_are_passed_ove
         ({"images/b.png": TWO}, r'no mask in .* for ".*b\.png"'),
         ({"masks/a.png": TWO[:9]}, r'a\.png" is 9x60, but its image .*a\.jpg" is 40x60'),
         ({"masks/a.bmp": TWO}, r'a\.jpg" has several masks'),
+        ({"masks/A_mask.png": TWO}, r'a\.jpg" has several masks'),
         ({"images/a.bmp": TWO}, "fits both"),
         (
             {"masks/a.png": np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8)},

@@ -6,6 +6,7 @@ A pixel's value is its grey level, its palette index, or its colour as COLOUR + 
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,10 +21,13 @@ LABEL = np.dtype(np.int16)
 IGNORED = -100  # the losses' default `ignore_index`
 COLOUR = 1 << 24
 
+_CURE = "Save masks as PNG, with no antialiasing."
 _VOID = 255  # among class indices, as in Pascal VOC and Cityscapes
 _MOST_CLASSES = 255
 _MOST_UNUSED = 32  # indices that no mask has. With more, the values are grey levels that were chosen to be seen.
 _FEWEST_SOFT_LEVELS, _DARK, _BRIGHT = 16, 32, 224
+_THIN = 0.9  # the share of a value's pixels that lie on edges, from which on it fills no regions
+_STRAY = 1e-3  # the most pixels that are strays, for each white one
 
 
 def resized(mask: Array, size: tuple[int, ...]) -> Array:
@@ -59,36 +63,55 @@ def _decoded(path: Path) -> tuple[Array, Array | None]:
         return alpha if is_stencil else np.where(alpha > 0, colours, 0), None
 
 
+def _counted(values: Array) -> Counter[int]:
+    if values.dtype == np.uint8:  # which need no sorting
+        totals = np.bincount(values.ravel())
+        found, counts = totals.nonzero()[0], totals[totals > 0]
+    else:
+        found, counts = np.unique(values, return_counts=True)
+    return Counter(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+
+
+def _is_edge(values: Array) -> Array:
+    """Whether one of a pixel's four neighbours has another value."""
+    found = np.zeros(values.shape, bool)
+    for marks, lines in (found, values), (found.T, values.T):
+        differs = lines[1:] != lines[:-1]
+        marks[1:] |= differs
+        marks[:-1] |= differs
+    return found
+
+
 class Survey(NamedTuple):
     """What one mask holds."""
 
     path: Path
     size: tuple[int, ...]
-    counts: dict[int, int]  # of the pixels with each value
+    counts: Counter[int]  # of the pixels with each value
+    edges: Counter[int]  # of those among them that lie on an edge
     colours: dict[int, int] | None  # of the palette indices among those
 
     @classmethod
     def of(cls, path: Path) -> Survey:
         values, palette = _decoded(path)
-        if values.dtype == np.uint8:  # which need no sorting
-            totals = np.bincount(values.ravel())
-            found, counts = totals.nonzero()[0], totals[totals > 0]
-        else:
-            found, counts = np.unique(values, return_counts=True)
-        if len(found) > 256:
-            raise ModelError(
-                f'The mask "{path}" has {len(found):,} values, and so is no map of classes. Save masks as PNG, with no '
-                "antialiasing."
-            )
-        colours = None if palette is None else {index: int(palette[index]) for index in found.tolist()}
-        return cls(path, values.shape, dict(zip(found.tolist(), counts.tolist(), strict=True)), colours)
+        counts = _counted(values)
+        if len(counts) > 256:
+            raise ModelError(f'The mask "{path}" has {len(counts):,} values, and so is no map of classes. {_CURE}')
+        colours = None if palette is None else {index: int(palette[index]) for index in counts}
+        return cls(path, values.shape, counts, _counted(values[_is_edge(values)]), colours)
+
+    @property
+    def has_regions(self) -> bool:
+        """As a photo and noise have not."""
+        return 2 * self.edges.total() < self.counts.total()
 
     def by_colour(self) -> Survey:
-        counts: dict[int, int] = {}
-        for value, count in self.counts.items():
+        counts, edges = Counter[int](), Counter[int]()
+        for value in self.counts:
             shown = value if self.colours is None else self.colours[value]
-            counts[shown] = counts.get(shown, 0) + count
-        return self._replace(counts=counts, colours=None)
+            counts[shown] += self.counts[value]
+            edges[shown] += self.edges[value]
+        return self._replace(counts=counts, edges=edges, colours=None)
 
 
 def name_of(value: int) -> str:
@@ -110,24 +133,36 @@ class Coding(NamedTuple):
     threshold: int | None = None  # of two classes: the least value of the second
 
     @classmethod
-    def of(cls, surveys: Sequence[Survey]) -> Coding:
+    def of(cls, surveys: Sequence[Survey], has_names: bool) -> Coding:
+        """Masks for whose classes the user `has_names` are taken at their word."""
         is_by_colour = not _has_palette_indices(surveys)
         surveys = [each.by_colour() for each in surveys] if is_by_colour else surveys
-        totals: dict[int, int] = {}
-        for value, count in (item for each in surveys for item in each.counts.items()):
-            totals[value] = totals.get(value, 0) + count
+        totals, edges = Counter[int](), Counter[int]()
+        for each in surveys:
+            totals.update(each.counts)
+            edges.update(each.edges)
         values, below_void = sorted(totals), sorted(totals.keys() - {_VOID})
+        has_regions = any(each.has_regions for each in surveys)
+        thin = {value for value in totals.keys() - {0, 255} if has_regions and edges[value] >= _THIN * totals[value]}
         if values == [0, 1, 255] and not any({1, 255} <= each.counts.keys() for each in surveys):
             return cls([0, 255], is_by_colour, 1)  # some were saved as 0 and 1, and others as 0 and 255
-        if {*values} <= {0, 255} or _has_soft_edges(totals):
+        if {*values} <= {0, 255} or _has_soft_edges(totals, edges, thin):
             return cls([0, 255], is_by_colour, 128)
+        richest = max(surveys, key=lambda each: len(each.counts))
+        if len(richest.counts) > 2 and _is_jpeg(richest.path):
+            raise ModelError(f'The mask "{richest.path}" is a JPEG, which keeps only black and white apart. {_CURE}')
+        if thin and not has_names and _may_be_noise(totals, thin):
+            worst = max(surveys, key=lambda each: len(thin & each.counts.keys()))
+            raise ModelError(
+                f'The mask "{worst.path}" has the values {some([*map(name_of, sorted(thin & worst.counts.keys()))])} '
+                f"only on edges or in stray pixels, so they may be no classes. {_CURE}"
+            )
         if below_void[-1] < min(len(below_void) + _MOST_UNUSED, _VOID) or (values[-1] <= _VOID and not is_by_colour):
             return cls(range(max(below_void[-1], 1) + 1), is_by_colour)
         if len(values) > _MOST_CLASSES:
-            richest = max(surveys, key=lambda each: len(each.counts))
             raise ModelError(
                 f'The masks have {len(values):,} values, {len(richest.counts)} of them in "{richest.path}", and there '
-                f"may be {_MOST_CLASSES} classes. Save masks as PNG, with no antialiasing."
+                f"may be {_MOST_CLASSES} classes. {_CURE}"
             )
         return cls(values, is_by_colour)
 
@@ -166,6 +201,11 @@ class Coding(NamedTuple):
         return np.where(known[places] == values, places, IGNORED).astype(LABEL)
 
 
+def _is_jpeg(path: Path) -> bool:
+    with opened(path, "mask") as (image, _):
+        return bool(image.format == "JPEG")
+
+
 def _has_palette_indices(surveys: Sequence[Survey]) -> bool:
     """Whether an index means the same in all. A PNG optimizer gives each file a palette of its own, or none."""
     pairs = {pair for each in surveys for pair in (each.colours or {}).items()}
@@ -175,9 +215,18 @@ def _has_palette_indices(surveys: Sequence[Survey]) -> bool:
     return len(indices) == len(pairs) and not is_grey and max(others, default=0) < COLOUR
 
 
-def _has_soft_edges(totals: dict[int, int]) -> bool:
+def _has_soft_edges(totals: Counter[int], edges: Counter[int], thin: set[int]) -> bool:
     """Whether the masks are black and white, but for antialiasing or JPEG's ringing."""
     bright = sum(count for value, count in totals.items() if value >= _BRIGHT)
-    between = sum(count for value, count in totals.items() if _DARK <= value < _BRIGHT)
+    flat_grey = sum(count for value, count in (totals - edges).items() if _DARK <= value < _BRIGHT)
     has_greys = any(_BRIGHT <= value < 255 for value in totals)
-    return max(totals) <= 255 and len(totals) > _FEWEST_SOFT_LEVELS and has_greys and between < bright
+    is_soft = totals.keys() <= {0, 255, *thin} or (len(totals) > _FEWEST_SOFT_LEVELS and 10 * flat_grey < bright)
+    return max(totals) <= 255 and has_greys and is_soft
+
+
+def _may_be_noise(totals: Counter[int], thin: set[int]) -> bool:
+    """Whether the `thin` values look like blurred edges, or like flaws in black and white. Lines may be classes."""
+    if len(thin) > max(_FEWEST_SOFT_LEVELS, len(totals) // 2):
+        return True
+    are_strays = sum(totals[value] for value in thin) < _STRAY * totals[255]
+    return totals.keys() <= {0, 255, *thin} and (are_strays or sum(_DARK <= value < 255 for value in thin) > 1)

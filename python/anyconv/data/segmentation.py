@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from .masks import Coding, Survey
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 _MASK_FOLDERS = ("masks", "mask", "segmentationclass", "labels", "annotations")
+_MASK_WORD = re.compile(r"mask|seg|label|annot|truth|trimap|(?<![a-z])gt(?![a-z])")
 _MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|label|gt)$")
 
 
@@ -46,7 +48,10 @@ def _stem(path: Path, folder: Path) -> str:
 
 
 def _paired(image_folder: Path, mask_folder: Path) -> tuple[list[Path], list[Path]]:
-    """A name that is spelled alike comes first, then one in another case, and then one with an ending like "_mask"."""
+    """A name that is spelled alike comes first, then one in another case, and then one with an ending like "_mask".
+
+    Those that come later must be other images' masks.
+    """
     paths, by_name = find_images(image_folder), dict[tuple[int, str], list[Path]]()
     if not paths:
         raise ModelError(f'The folder "{image_folder}" has no images.')
@@ -55,19 +60,31 @@ def _paired(image_folder: Path, mask_folder: Path) -> tuple[list[Path], list[Pat
         for key in enumerate((stem, stem.casefold(), _MASK_ENDING.sub("", stem.casefold()))):
             by_name.setdefault(key, []).append(mask)
     owners: dict[Path, Path] = {}
+    fitting: dict[Path, dict[Path, None]] = {}
     lacking = []
     for path in paths:
         stem = _stem(path, image_folder)
-        found = next(filter(None, map(by_name.get, enumerate((stem, stem.casefold(), stem.casefold())))), [])
-        if len(found) > 1:
-            raise ModelError(f'"{path}" has several masks: {some([*map(str, found)])}. Keep one.')
-        if not found:
+        keys = enumerate((stem, stem.casefold(), stem.casefold()))
+        fitting[path] = dict.fromkeys(mask for key in keys for mask in by_name.get(key, ()))
+        if (found := next(iter(fitting[path]), None)) is None:
             lacking.append(str(path))
-        elif (owner := owners.setdefault(found[0], path)) != path:
-            raise ModelError(f'The mask "{found[0]}" fits both "{owner}" and "{path}". Rename or remove one.')
+        elif (owner := owners.setdefault(found, path)) != path:
+            raise ModelError(f'The mask "{found}" fits both "{owner}" and "{path}". Rename or remove one.')
+    for path, candidates in fitting.items():
+        if len(own := [str(mask) for mask in candidates if owners.get(mask, path) == path]) > 1:
+            raise ModelError(f'"{path}" has several masks: {some(own)}. Keep one.')
     if lacking:
         raise ModelError(f'There is no mask in "{mask_folder}" for {some(lacking)}. It needs the name of its image.')
     return paths, list(owners)
+
+
+def are_masks_of(mask_folder: Path, image_folder: Path) -> bool:
+    """Whether it has a mask's name, and a file for each image, of which the first is a map of classes."""
+    if _MASK_WORD.search(mask_folder.name.lower()):
+        with suppress(ModelError, ShapeError):
+            paths, mask_paths = _paired(image_folder, mask_folder)
+            return _survey((paths[0], mask_paths[0])).has_regions
+    return False
 
 
 def _survey(pair: tuple[Path, Path]) -> Survey:
@@ -103,7 +120,7 @@ class SegmentationFolder(Dataset):
         self._paths, mask_paths = _paired(self._folder(images, _IMAGE_FOLDERS), self._folder(masks, _MASK_FOLDERS))
         pairs = list(zip(self._paths, mask_paths, strict=True))
         self._surveys = background("images", usable_cores()).map(_survey, pairs)
-        self._coding = Coding.of(self._surveys)
+        self._coding = Coding.of(self._surveys, self._has_given_classes)
         self._name_classes(None if classes is None else checked_classes(classes, "SegmentationFolder"))
 
     def _folder(self, given: PathLike | None, names: Sequence[str]) -> Path:
