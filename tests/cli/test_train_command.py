@@ -186,6 +186,23 @@ def test_a_split_may_hold_the_images_and_masks_or_lie_inside_them(anyconv, layou
     assert (len(training.indices), [path.name for path in validation.folder._paths]) == (8, ["0.BMP", "1.BMP"])
 
 
+@pytest.mark.parametrize("names", [("train", "train_masks"), ("images", "ground_truth")])
+def test_masks_under_another_name_are_not_taken_for_a_class(anyconv, names):
+    write_masked("{kind}/{name}")
+    for old, new in zip(("images", "masks"), names, strict=True):
+        Path("data", old).rename(Path("data", new))
+    anyconv("train", "data", "-o", "m.onnx").assert_refused(f'"{Path("data", names[1])}" has the masks of')
+
+
+def test_unlabelled_images_beside_the_training_folder_are_no_class(anyconv, photos):
+    shutil.copytree(photos, "data/train")
+    shutil.copytree(Path(photos, min(CLASSES)), "data/test")
+    found = split(Path("data"), None, 0.2, np.random.default_rng(0))
+    assert (found.training.folder.classes, found.source) == (sorted(CLASSES), None)
+    Path("data/test").rename("data/unlabelled")
+    anyconv("train", "data", "-o", "m.onnx").assert_refused("would count as one class")
+
+
 def test_a_folder_with_masks_gives_a_segmenter_whose_masks_run_writes(anyconv):
     truths = write_masked("{kind}/{name}")
     backbone = ac.Sequential(ac.layers.Conv2d(3, 8, 3, 2, 1), ac.layers.ReLU(), ac.layers.Conv2d(8, 8, 3, 2, 1))

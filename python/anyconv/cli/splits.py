@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..data import ImageFolder, SegmentationFolder
 from ..data.folder import visible_entries
-from ..data.segmentation import mask_folders
+from ..data.segmentation import are_masks_of, mask_folders
 from ..errors import ModelError, some
 from ..graph import Array
 from ..training.classes import matched
@@ -20,7 +21,8 @@ from .command import note
 Folder = ImageFolder | SegmentationFolder
 
 _TRAINING = re.compile(r"(.*[^a-z]|)train(?:ing)?([^a-z].*|)")  # with what its name shares with the other parts'
-_VALIDATION = ("val", "valid", "validation", "dev", "test", "testing")  # in order of preference
+_VALIDATION = ("val", "valid", "validation", "dev", "eval", "test", "testing")  # in order of preference
+_MOST_PARTS = 8  # folders, of which some may hold images and others their masks
 
 
 class Part(NamedTuple):
@@ -42,15 +44,24 @@ class Split(NamedTuple):
     source: Path | None  # of the validation data, unless that is held out
 
 
+def _has_folders(path: Path) -> bool:
+    return any(entry.is_dir() for entry in visible_entries(path))
+
+
+def _is_unlabelled_test(path: Path) -> bool:
+    """As a competition's is."""
+    return "test" in path.name.lower() and not _has_folders(path)
+
+
 def _parts(root: Path) -> tuple[Path, Path | None] | None:
     """The training and the validation folder, if the folders in `root` are such parts."""
     folders = {path.name.lower(): path for path in visible_entries(root) if path.is_dir()}
     for found in filter(None, map(_TRAINING.fullmatch, sorted(folders, key=len))):
         training, others = folders[found[0]], [found[1] + word + found[2] for word in _VALIDATION]
         validation = next(filter(None, map(folders.get, others)), None)
-        has_classes = any(path.is_dir() for path in visible_entries(training))  # or else "train" may be a vehicle
+        has_classes = _has_folders(training)  # or else "train" may be a vehicle
         if folders.keys() <= {found[0], *others} or (validation is not None and has_classes):
-            return training, validation
+            return training, None if has_classes and validation and _is_unlabelled_test(validation) else validation
     return None
 
 
@@ -95,7 +106,26 @@ def _require_two_classes(folder: Folder) -> None:
     elif len(folder.classes) < 2:
         raise ModelError(
             f'"{folder._root}" has only the class {some(folder.classes)}, and a classifier needs two or more.'
+            + " If the classes lie inside that folder, give it instead."
+            * _has_folders(folder._root / folder.classes[0])
         )
+
+
+def _require_real_classes(folder: ImageFolder) -> None:
+    """And not the parts of a data set, or its images and masks."""
+    paths = [folder._root / name for name in folder.classes]
+    for path in paths:
+        if _TRAINING.fullmatch(path.name.lower()) and sum(entry.is_dir() for entry in visible_entries(path)) > 1:
+            raise ModelError(
+                f'"{path}" has folders, and would count as one class among {some(folder.classes)}. To train on its '
+                "folders, give it instead. If it is a class, take the images out of them."
+            )
+    for masks, images in itertools.permutations(paths, 2) if len(paths) <= _MOST_PARTS else ():
+        if are_masks_of(masks, images):
+            raise ModelError(
+                f'"{masks}" has the masks of "{images}", and would count as a class. To train a segmenter, name these '
+                'folders "masks" and "images".'
+            )
 
 
 def _require_no_validation_inside(folder: Folder) -> None:
@@ -142,6 +172,8 @@ def split(root: Path, validation: Path | None, share: float, random: np.random.G
     folder, other, source = _given(root, validation)
     _require_two_classes(folder)
     _require_no_validation_inside(folder)
+    if isinstance(folder, ImageFolder):
+        _require_real_classes(folder)
     if other is None:
         chosen = _held_out(folder, share, random)
         training, measured = Part(folder, np.flatnonzero(~chosen)), Part(folder, np.flatnonzero(chosen))
