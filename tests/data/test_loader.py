@@ -23,6 +23,21 @@ AUGMENTED = {"random_resized_crop": 8, "flip": True, "color_jitter": (0.4, 0.4, 
 forks = pytest.mark.skipif(not CAN_FORK, reason="worker processes need Linux")
 
 
+def test_a_subset_of_a_set_is_augmented_as_the_set_is():
+    def epoch(data):
+        source = batches(data, None, Batching(8, network()._signature, 0), "")
+        (batch,) = source.epoch(ALONE, np.random.default_rng(0))
+        return batch.x[0], batch.y[0]
+
+    subset = torch.utils.data.Subset(
+        torch.utils.data.Subset(InMemory(PIXELS, LABELS, **AUGMENTED), range(9, 40)), [4, -1]
+    )
+    for found, wanted in zip(
+        epoch(subset), epoch(InMemory(PIXELS[[13, 39]], LABELS[[13, 39]], **AUGMENTED)), strict=True
+    ):
+        np.testing.assert_array_equal(found, wanted)
+
+
 def network():
     ac.seed(0)
     return ac.Sequential(ac.layers.Conv2d(3, 2, 3), ac.layers.AdaptiveAvgPool2d(1), ac.layers.Flatten())

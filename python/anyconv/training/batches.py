@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
@@ -180,10 +181,11 @@ def _taken(x: tuple[Array, ...], y: tuple[Array, ...], rows: Any) -> Pair:
 
 
 class _Images(_Indexed):
-    """An `ac.data` set."""
+    """An `ac.data` set, or the `chosen` samples of one."""
 
-    def __init__(self, dataset: Dataset, batching: Batching, what: str) -> None:
-        super().__init__(len(dataset), batching, what)
+    def __init__(self, dataset: Dataset, chosen: Array | None, batching: Batching, what: str) -> None:
+        super().__init__(len(dataset if chosen is None else chosen), batching, what)
+        self._chosen = chosen
         workers = batching.workers(_workers(dataset, batching))
         if workers.are_processes and not dataset._is_quick:  # imported once, and not by each
             pillow()
@@ -193,13 +195,15 @@ class _Images(_Indexed):
         self._takes_floats = not ports or ports[0].dtype is None or ports[0].dtype.kind == "f"
 
     def fingerprint(self) -> Fingerprint:
-        return fingerprint.of_dataset(self._dataset)
+        subset = {} if self._chosen is None else {"subset": fingerprint.of_targets([self._chosen])}
+        return fingerprint.of_dataset(self._dataset) | subset
 
     def close(self) -> None:
         self._loader.close()
 
     def epoch(self, ranks: Ranks, random: np.random.Generator | None = None, shuffle: bool = False) -> Iterator[Batch]:
         order, normalization = self._order(random, shuffle), self._dataset._normalization
+        order = order if self._chosen is None else self._chosen[order]
         # Drawn for the whole epoch, so that an image's crop does not depend on the rank or the worker that gets it.
         drawn = draws(random, self._samples) if random else None
 
@@ -339,11 +343,20 @@ def is_map_style(data: Any) -> bool:
     return is_pair and (np.isscalar(first[1]) or getattr(first[1], "ndim", None) == 0)
 
 
+def _unwrapped(data: Any) -> tuple[Any, Array | None]:
+    """The set behind PyTorch's `Subset` or `random_split`, and its indices. Indexing one of ours does not augment."""
+    if type(data) is not getattr(sys.modules.get("torch.utils.data"), "Subset", None):
+        return data, None
+    inner, chosen = _unwrapped(data.dataset)
+    return inner, (np.arange(len(inner)) if chosen is None else chosen)[np.asarray(data.indices, INT)]
+
+
 def batches(x: Any, y: Any, batching: Batching, what: str) -> Batches:
-    if isinstance(x, Dataset):
+    dataset, chosen = _unwrapped(x)
+    if isinstance(dataset, Dataset):
         if y is not None:
             raise ShapeError(f"{type(x).__name__} has its own labels, so {what} takes no y.")
-        return _Images(x, batching, what)
+        return _Images(dataset, chosen, batching, what)
     if y is not None:
         return _Arrays(x, y, batching, what)
     if is_map_style(x):
