@@ -146,6 +146,8 @@ def _one_hot(output: Edge, target: Edge, ignore_index: int) -> Edge:
         raise shape_error(
             f"expects integer labels of shape {expected} or float probabilities of shape {output.shape}, "
             f"got {target.dtype} of shape {target.shape}."
+            + " Convert them with astype(np.int64)."
+            * (target.shape == expected)
         )
     labels = ops.cast(target[:, None], FLOAT)
     checked = target if is_given(target) else _extremes(labels, ignore_index)

@@ -145,6 +145,7 @@ def test_targets_stay_on_the_device_and_are_checked_there(device, monkeypatch, l
         ([1, 2], np.int64),
         (True, bool),
         (X[:0], np.float32),
+        (np.zeros((0, 4)), np.float32),
     ],
 )
 def test_an_upload_is_a_copy_that_sessions_read_in_place(device, array, dtype):

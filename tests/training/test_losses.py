@@ -49,6 +49,14 @@ def test_cross_entropy_takes_probabilities_and_the_default_ignored_label():
     compare(ac.losses.CrossEntropy(), F.cross_entropy, LOGITS, np.where(LABELS == 2, -100, LABELS))
 
 
+def test_cross_entropy_of_no_labels_sums_to_zero():
+    def loss(output, labels):
+        return output.sum() + ac.losses.CrossEntropy(reduction="sum")(output[:0], labels)
+
+    value, _ = ac.Session(ac.layers.Identity()).gradients(np.ones((2, 3)), np.zeros(0, int), loss=loss)
+    assert value == 6
+
+
 @pytest.mark.parametrize("weight", [3.0, WEIGHT])
 def test_pos_weight_is_pytorchs(weight):
     theirs = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(weight))

@@ -53,7 +53,10 @@ class OpenCLDevice(Device):
         return self._path().space.queue
 
     def to_device(self, array: Any) -> pyopencl.array.Array:
-        """A copy of `array` on this device, as float32, int64 or bool. It is safe beside other threads' sessions."""
+        """A copy of `array` on this device, as float32, int64 or bool. It is safe beside other threads' sessions.
+
+        uint8 counts as pixels and becomes float32, so convert labels to int64 first.
+        """
         host = numbers(array, "The argument of to_device")
         return self._path().space.array(clean(host, input_type(host.dtype)))
 

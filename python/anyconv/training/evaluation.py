@@ -32,7 +32,8 @@ Scorer = Callable[[Batch, Loss | None], Scored]
 
 
 def check_labels(labels: Array, classes: int, ignored: int, who: str) -> None:
-    if labels.item(labels.argmin()) < 0 or labels.item(labels.argmax()) >= classes:  # `min` costs more to call
+    # `argmin` costs less to call than `min`.
+    if labels.size and (labels.item(labels.argmin()) < 0 or labels.item(labels.argmax()) >= classes):
         wrong = labels[((labels < 0) | (labels >= classes)) & (labels.astype(np.int64) != ignored)]
         if wrong.size:
             raise ShapeError(

@@ -171,7 +171,8 @@ class OpenCLSpace(Space):
         """A new array for a caller to keep, with the contents of a C-ordered one."""
         self._require_room(contents.nbytes)
         array = self.empty(contents.shape, contents.dtype)
-        array.set(contents)
+        if contents.size:
+            array.set(contents)
         return array
 
     def _from_pool(self, nbytes: int) -> pyopencl.tools.PooledBuffer:
