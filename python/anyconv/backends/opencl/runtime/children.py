@@ -20,7 +20,7 @@ from . import source
 from .context import describe
 from .driver import list_devices
 
-MOST_CHILDREN = 4  # at a time. Each has a context, which takes some hundred MB of the device's memory.
+_USUAL_CHILDREN, _MOST_CHILDREN = 4, 8
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _HEARTBEAT_SECONDS = 0.5
 
@@ -28,6 +28,11 @@ _HEARTBEAT_SECONDS = 0.5
 class Ending(NamedTuple):
     output: bytes  # with stray blank lines
     status: int | None  # None if the child ran out of time
+
+
+def most_children(device: cl.Device) -> int:
+    """At a time. Each has a context, which takes some hundred MB, so only a device with over 16 GiB gets more."""
+    return min(max(device.global_mem_size // (4 << 30), _USUAL_CHILDREN), _MOST_CHILDREN)
 
 
 def run_children(
@@ -44,7 +49,8 @@ def run_children(
     alike = _devices_like(description)
     index = alike.index(device) if device in alike else 0  # or every rank's children would crowd the first GPU
     messages = [pickle.dumps((work, description, index, dict(source.texts), job)) for job in jobs]
-    waves = (messages[first : first + MOST_CHILDREN] for first in range(0, len(messages), MOST_CHILDREN))
+    width = most_children(device)
+    waves = (messages[first : first + width] for first in range(0, len(messages), width))
     return [ending for wave in waves for ending in _run_together(wave, seconds)]
 
 
@@ -68,7 +74,7 @@ def _run_together(messages: Sequence[bytes], seconds: float) -> list[Ending]:
             child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
             cleanup.callback(child.wait)
             cleanup.callback(child.kill)
-            endings.append(background("children", MOST_CHILDREN).submit(attend, (child, message)))
+            endings.append(background("children", _MOST_CHILDREN).submit(attend, (child, message)))
         return [ending.result() for ending in endings]
 
 

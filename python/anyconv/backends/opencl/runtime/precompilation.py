@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import pyopencl as cl
 
 from ....system.portability import usable_processors
-from .children import MOST_CHILDREN, run_children
+from .children import most_children, run_children
 from .context import DeviceContext, cache_key
 from .driver import check_process
 from .program_cache import is_writable, load_binary
@@ -26,7 +26,7 @@ def precompile(context: DeviceContext, device: cl.Device, sources: Iterable[Sour
     if context.platform.name not in _SERIAL_PLATFORMS or len(absent) < 2 * _LEAST_SHARE:
         return
     uncached = sorted((source for source in absent if not _is_cached(device, source)), key=str)
-    children = min(len(uncached) // _LEAST_SHARE, usable_processors(), MOST_CHILDREN)
+    children = min(len(uncached) // _LEAST_SHARE, usable_processors(), most_children(device))
     if children > 1 and is_writable():
         jobs = [(uncached[index::children],) for index in range(children)]
         with contextlib.suppress(OSError):
