@@ -65,6 +65,7 @@ def test_an_application_is_not_started_in_place_of_python(hardware, hanging, mon
 def test_a_child_takes_its_parents_device_among_equal_ones(monkeypatch):
     monkeypatch.setattr(children, "list_devices", lambda: ["other 0", "gpu 1", "gpu 2"])
     monkeypatch.setattr(children, "describe", lambda device: device.split()[0])
+    monkeypatch.setattr(children, "most_children", lambda device: 1)
     fakes = "c.list_devices = lambda: ['other 0', 'gpu 1', 'gpu 2']; c.describe = lambda device: device.split()[0]"
     monkeypatch.setattr(children, "_PROGRAM", f"import {children.__name__} as c; {fakes}; c.serve()")
     (ending,) = run_children(print, "gpu 2", [()], 60)
