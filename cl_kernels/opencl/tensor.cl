@@ -9,7 +9,8 @@
 #define UNROLL _Pragma("unroll")
 
 // A long launch may come in parts, each with a global offset. So no kernel may ask for the size of the grid.
-#ifndef INLINE_PTX
+// GPUs that take inline PTX have no watchdog, so there the host says which programs come IN_PARTS.
+#if !defined(INLINE_PTX) || defined(IN_PARTS)
 #define get_group_id(axis) (get_group_id(axis) + (uint)get_global_offset(axis) / (uint)get_local_size(axis))
 #endif
 

@@ -8,6 +8,7 @@ import pytest
 from anyconv.backends.opencl.engine import OpenCLEngine
 from anyconv.backends.opencl.libdnn import gemm, winograd
 from anyconv.backends.opencl.libdnn.tiles import PatchTile, StemTile, TensorCoreTile, Tile, WarpgroupTile
+from anyconv.backends.opencl.runtime import source
 from anyconv.backends.opencl.runtime.tensor_cores import MMA_FP16, MMA_TF32, WGMMA_FP16, WGMMA_TF32
 from anyconv.backends.storage_types import FLOAT16
 from anyconv.ops.primitives import CONV, MATMUL
@@ -113,7 +114,10 @@ def test_winograd_does(plain, attrs, skew):
 
 @pytest.mark.parametrize(("case", "algorithm"), [(STRIDED, "gemm"), (DEPTHWISE, "depthwise")])
 def test_smaller_work_groups_than_were_planned_share_the_slots(plain, monkeypatch, case, algorithm):
+    """Also where only the programs that are known to come in parts heed a global offset, as on NVIDIA's GPUs."""
     monkeypatch.setattr(OpenCLEngine, "_group_limit", lambda self, kernel: 4)
+    text = source._read("opencl/tensor.cl")
+    monkeypatch.setitem(source.texts, "opencl/tensor.cl", text.replace("!defined(INLINE_PTX) || ", ""))
     node, values, options, wanted = layer(case)
     assert_results(fused(plain, node, values, options, algorithm), wanted)
 

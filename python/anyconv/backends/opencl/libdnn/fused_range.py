@@ -26,7 +26,9 @@ class _Launcher(KernelLauncher):
 
     def configure(self, group_size: int) -> Launch:
         launch = self.plain.configure(group_size)
-        source, scalars = launch.source.defining({"RANGE": self.terms}), (integers(self.slots), *launch.scalars)
+        in_parts = {"IN_PARTS": True} if launch.grid[0] > self.slots * launch.group[0] else {}
+        source = launch.source.defining({"RANGE": self.terms, **in_parts})
+        scalars = integers(self.slots), *launch.scalars
         return replace(launch, source=source, scalars=scalars, most_groups=self.slots)
 
 
