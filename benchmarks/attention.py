@@ -19,6 +19,7 @@ from command_line import (
     exit_status,
     host,
     host_recorder,
+    instruction_set,
     print_summary,
     usual_parser,
 )
@@ -66,7 +67,8 @@ def main() -> int:
             status = 1
             continue
         memory = {"MB": own.megabytes, **{f"{title} MB": each.megabytes for title, each in found.items()}}
-        run, packages = f"attention {options.precision} {name}", (peer.package for peer in peers.values())
+        run = f"attention {options.precision} {instruction_set()} {name}"
+        packages = (peer.package for peer in peers.values())
         recorder = host_recorder(options.record, run, "batch 1", options.threads, *packages)
         recorder.add(name, comparison(own.seconds, times) | {key: round(value) for key, value in memory.items()})
     print_summary(speed_ups, "the fastest peer" if len(peers) > 1 else next(iter(peers)))

@@ -195,6 +195,11 @@ def _headlines(runs: Runs) -> str:
 
 def tables(runs: Runs) -> dict[str, str]:
     table = partial(_table, runs)
+
+    def attention(setting: str, columns: Sequence[str]) -> str:
+        return table([f"attention {setting} {name}" for name in TITLES], columns)
+
+    with_memory = [*_over("ONNX Runtime", "OpenVINO"), "MB", "ONNX Runtime MB"]
     return {
         "headlines": _headlines(runs),
         "setups": _setups(runs),
@@ -211,11 +216,9 @@ def tables(runs: Runs) -> dict[str, str]:
         "int8-dynamic-avx2": table([DYNAMIC.replace("amx", "avx2")], _over("ONNX Runtime")),
         "int8-opencl": "\n\n".join(table([name]) for name in runs if name.startswith("opencl int8 ")),
         "int8": table([name for name in runs if name.startswith("int8 ")]),
-        "attention": table(
-            [name for name in runs if name.startswith("attention fp32 ")],
-            [*_over("ONNX Runtime", "OpenVINO"), "MB", "ONNX Runtime MB"],
-        ),
-        "attention-bf16": table([name for name in runs if name.startswith("attention bf16 ")], _over("OpenVINO bf16")),
+        "attention": attention("fp32 avx2", with_memory),
+        "attention-amx": attention("fp32 amx", with_memory),
+        "attention-bf16": attention("bf16 amx", _over("OpenVINO bf16")),
         "zoo": table(["zoo"], ["mean speed-up", "lowest speed-up", "highest speed-up"]),
         "large-kernels": table(["large kernels"], ["direct", "FFT", "ONNX Runtime"], LARGE_KERNELS),
         "training": table(["training", "training compile"], [*_over("PyTorch", "torch.compile"), "MB", "PyTorch MB"]),
