@@ -75,6 +75,7 @@ add_library(anyconv_core STATIC
   csrc/avx/normalization.cpp
   csrc/avx/operations.cpp
   csrc/avx/padded.cpp
+  csrc/avx/pairing.cpp
   csrc/avx/phases.cpp
   csrc/avx/pool.cpp
   csrc/avx/resample.cpp
@@ -145,7 +146,7 @@ function(add_instruction_set name)
   )
   set_property(GLOBAL PROPERTY anyconv_${name}_arguments ${ARGN})
   set_property(GLOBAL APPEND_STRING PROPERTY anyconv_instruction_sets "ENTRY(${name})")
-  add_gemm_microkernel(${name}_f32 ${name} float32 SOURCES csrc/microkernels/gemm.cpp)
+  add_gemm_microkernel(${name}_f32 ${name} float32 SOURCES csrc/microkernels/gemm.cpp csrc/microkernels/paired_gemm.cpp)
 endfunction()
 
 # Adds bfloat16 to an instruction set, in two extensions. The first has the kernels on bf16 images, and a GEMM of dot

@@ -26,6 +26,12 @@ StepPtr direct_conv(const Target&, const ConvDescriptor&, const std::optional<Vi
                     const std::optional<Prologue>& = {});
 StepPtr direct_weight_grad(const Target&, const ConvDescriptor&, const View& weight_grad);
 
+// Winograd's inner product, for one group and one tap.
+Index paired_weights_size(const Target&, Index out_channels, Index in_channels);
+StepPtr pack_paired_weights(const Target&, const View& grouped_weights, const View& packed);
+StepPtr paired_conv(const Target&, const ConvDescriptor&, const View& packed, const Epilogue&,
+                    const std::optional<Prologue>& = {});
+
 // For one group of few input channels. The input may have any strides, and the weights are packed as above.
 StepPtr padded_conv(const Target&, const ConvDescriptor&, const View& packed, const Epilogue&);
 StepPtr padded_weight_grad(const Target&, const ConvDescriptor&, const View& weight_grad);

@@ -1,8 +1,10 @@
 // Direct convolution as an indirect GEMM: the rows of A are found through a table of pointers, so there is no im2col.
 //
 // A task takes a block of pixels, whose inputs stay in L2, through a run of panels. The weights stream past in the
-// order in which they are packed, and each call of the micro-kernel prefetches the next one's.
+// order in which they are packed, and each call of the micro-kernel prefetches the next one's. A 1x1 convolution
+// may run on the paired micro-kernel instead; see pairing.h.
 #include "avx/avx.h"
+#include "avx/pairing.h"
 #include "avx/panels.h"
 #include "runtime/depth_first.h"
 #include "runtime/simple_step.h"
@@ -13,9 +15,10 @@ namespace {
 class DirectConv final : public RowStep {
  public:
   DirectConv(const Target& target, const ConvDescriptor& conv, const std::optional<View>& packed,
-             const Epilogue& epilogue, const std::optional<Prologue>& prologue)
+             const Epilogue& epilogue, const std::optional<Prologue>& prologue, bool is_paired)
       : RowStep(conv),
         gemm_(target.gemm),
+        mr_(is_paired ? gemm_.paired.mr : gemm_.mr),
         x_(channels_last(conv.x)),
         output_(target, conv.y, epilogue, *this),
         window_(conv.window),
@@ -23,8 +26,9 @@ class DirectConv final : public RowStep {
         panels_(gemm_, output_.image.channels / groups_, x_.channels / groups_, window_.taps()) {
     reads(conv.x);
     require(packed.has_value() == (window_.taps() > 0), "a convolution has weights exactly if it has taps");
+    require(!is_paired || (groups_ == 1 && window_.taps() == 1), "a paired convolution has one group and one tap");
     if (packed) {
-      weights_ = checked_vector(*packed, panels_.offset(groups_, 0));
+      weights_ = checked_vector(*packed, is_paired ? PairedLayout(panels_).size : panels_.offset(groups_, 0));
       reads(*packed);
     }
     zeros_.resize(x_.channels);
@@ -36,24 +40,25 @@ class DirectConv final : public RowStep {
       declare_program(program, operands, conv.x, *this);
       prologue_.emplace(target, program, conv.x, target.residence(conv.x), operands, *this);
     }
-    plan_tasks(target);
-    cut_depth(target);
+    plan_tasks(target, is_paired);
+    cut_depth(target, is_paired);
     choose_streams(target);
 
-    const Index block = block_ = divide_up(divide_up(output_.image.pixels(), gemm_.mr), pixel_blocks_) * gemm_.mr;
+    const Index block = block_ = divide_up(divide_up(output_.image.pixels(), mr_), pixel_blocks_) * mr_;
     inputs_ = task_scratch.reserve<const float*>(window_.taps() * block);
     outputs_ = task_scratch.reserve<float*>(block);
     addends_ = task_scratch.reserve<const float*>(block);
     prepared_ = task_scratch.reserve<float>(prologue_ ? block * x_.channels : 0);
+    if (is_paired) pairing_.emplace(gemm_, panels_, block, task_scratch);
   }
 
   void run(const Context& context) const override {
     const Index pixels = output_.image.pixels();
     context.team.for_each(slices_ * pixel_blocks_ * runs_, [&](Index task, char* scratch) {
       const Index slice = task / runs_ / pixel_blocks_;
-      const Range tiles = Range{0, divide_up(pixels, gemm_.mr)}.part(task / runs_ % pixel_blocks_, pixel_blocks_);
+      const Range tiles = Range{0, divide_up(pixels, mr_)}.part(task / runs_ % pixel_blocks_, pixel_blocks_);
       const Range panels = Range{0, groups_ * panels_.count()}.part(slice * runs_ + task % runs_, slices_ * runs_);
-      compute(context, {tiles.begin * gemm_.mr, std::min(pixels, tiles.end * gemm_.mr)}, panels, scratch);
+      compute(context, {tiles.begin * mr_, std::min(pixels, tiles.end * mr_)}, panels, scratch);
     });
   }
 
@@ -67,22 +72,27 @@ class DirectConv final : public RowStep {
  private:
   // Tasks are ordered by slice of panels, block of pixels and run of panels, and threads take consecutive ones. So they
   // divide the pixels among them, unless the weights are the larger operand; then each gets a slice of those.
-  void plan_tasks(const Target& target) {
-    const Index pixels = output_.image.pixels(), tiles = divide_up(pixels, gemm_.mr),
-                panels = groups_ * panels_.count();
+  void plan_tasks(const Target& target, bool is_paired) {
+    const Index pixels = output_.image.pixels(), tiles = divide_up(pixels, mr_), panels = groups_ * panels_.count();
     const Index weight_bytes = panels_.offset(groups_, 0) * sizeof(float);
     const Index fresh_taps = std::clamp<Index>(window_.planes.kernel * window_.rows.stride * window_.columns.stride, 1,
                                                std::max<Index>(window_.taps(), 1));
     const Index pixel_bytes = x_.channels / groups_ * fresh_taps * sizeof(float);
     const Index max_tiles = weight_bytes <= target.cache_bytes / 4 ? 8 : 36;
-    pixel_blocks_ =
-        divide_up(tiles, std::clamp<Index>(target.cache_bytes / 2 / pixel_bytes / gemm_.mr, 9, max_tiles + 1));
+    pixel_blocks_ = divide_up(tiles, std::clamp<Index>(target.cache_bytes / 2 / pixel_bytes / mr_, 9, max_tiles + 1));
 
     const double cycles =
         static_cast<double>(pixels) * output_.image.channels * (panels_.depth + 8) / gemm_.macs_per_cycle;
     const Index wanted = target.tasks_for(cycles, tiles * panels);
     if (prologue_) {  // tasks that shared pixels would each run it
       pixel_blocks_ = std::min(tiles, round_up(std::max(pixel_blocks_, std::min(wanted, tiles / 8)), target.threads));
+      return;
+    }
+    if (is_paired) {  // they would each stage them, so they share only where threads would have too few
+      Index parts = target.threads;
+      while (parts > 1 && (target.threads % parts || tiles < 8 * parts)) --parts;
+      slices_ = std::min(target.threads / parts, panels);
+      pixel_blocks_ = std::min(tiles, round_up(pixel_blocks_, divide_up(target.threads, slices_)));
       return;
     }
     if (weight_bytes > pixels * pixel_bytes * groups_) {
@@ -97,15 +107,19 @@ class DirectConv final : public RowStep {
   }
 
   // Each tile of pixels reads all of a panel, so a deep one is taken in pieces, whose sums meet in the output.
-  void cut_depth(const Target& target) {
+  void cut_depth(const Target& target, bool is_paired) {
     const Index taps = window_.taps(), channels = x_.channels / groups_;
-    const Index most = std::max<Index>(target.cache_bytes / 16 / Index{sizeof(float)} / panels_.stride(0), 1);
+    const Index most =
+        std::max<Index>(target.cache_bytes / (is_paired ? 8 : 16) / Index{sizeof(float)} / panels_.stride(0), 1);
     const Index tap_runs =
         std::clamp<Index>(divide_up(taps, std::max<Index>(most / channels, 1)), 1, std::max<Index>(taps, 1));
-    const Index channel_runs = taps > 0 ? divide_up(channels, most) : 1;
+    const Index unit = is_paired ? Pairing::chunk(gemm_) : 1, units = divide_up(channels, unit);
+    const Index channel_runs = taps > 0 ? std::min(divide_up(channels, most), units) : 1;
     for (Index i = 0; i < tap_runs; ++i) {
-      for (Index j = 0; j < channel_runs; ++j)
-        pieces_.push_back({Range{0, taps}.part(i, tap_runs), Range{0, channels}.part(j, channel_runs)});
+      for (Index j = 0; j < channel_runs; ++j) {
+        const Range own = Range{0, units}.part(j, channel_runs);
+        pieces_.push_back({Range{0, taps}.part(i, tap_runs), {own.begin * unit, std::min(own.end * unit, channels)}});
+      }
     }
   }
 
@@ -176,6 +190,7 @@ class DirectConv final : public RowStep {
       });
     }
     if (prologue_) prepare_inputs(context, pixels, inputs, scratch);
+    if (pairing_) pairing_->stage(context.data(*weights_), panels, inputs, pixels.size(), scratch);
 
     GemmArgs args{};
     args.a_tap_stride = args.rows = pixels.size();
@@ -201,7 +216,7 @@ class DirectConv final : public RowStep {
         if (&piece != &pieces_.back()) args.post_ops.low = -unbounded, args.post_ops.high = unbounded;
         const Index size = args.taps * args.depth * panels_.stride(panel);
         args.prefetch = streams_.empty() ? bytes_of(args.b + size, size) : streams_[call++].share_of(context, upcoming);
-        gemm_.run(args);
+        pairing_ ? pairing_->run(context.data(*weights_), panel, args, scratch) : gemm_.run(args);
         args.b += size;
       }
       channels = {std::min(channels.begin, args.column), args.column + args.columns};
@@ -227,6 +242,7 @@ class DirectConv final : public RowStep {
   };
 
   const Float32Gemm& gemm_;
+  Index mr_;
   Image x_;
   Output<float> output_;
   Window window_;
@@ -237,6 +253,7 @@ class DirectConv final : public RowStep {
   bool is_flat_;                 // whether all pixels can be taken as one row
   std::vector<Stream> streams_;  // for each call, or none
   std::optional<PixelProgram> prologue_;
+  std::optional<Pairing> pairing_;
   Index slices_ = 1, pixel_blocks_, runs_ = 1;
   Index block_;  // the most pixels in one
   std::vector<float> zeros_;
@@ -280,7 +297,12 @@ StepPtr pack_direct_weights(const Target& target, const View& weights, const Vie
 
 StepPtr direct_conv(const Target& target, const ConvDescriptor& conv, const std::optional<View>& packed,
                     const Epilogue& epilogue, const std::optional<Prologue>& prologue) {
-  return std::make_shared<DirectConv>(target, conv, packed, epilogue, prologue);
+  return std::make_shared<DirectConv>(target, conv, packed, epilogue, prologue, false);
+}
+
+StepPtr paired_conv(const Target& target, const ConvDescriptor& conv, const View& packed, const Epilogue& epilogue,
+                    const std::optional<Prologue>& prologue) {
+  return std::make_shared<DirectConv>(target, conv, packed, epilogue, prologue, true);
 }
 
 }  // namespace anyconv::avx

@@ -104,6 +104,9 @@ void bind_steps(py::module_& module) {
   module.def("pack_direct_weights", avx::pack_direct_weights);
   module.def("direct_conv", avx::direct_conv);
   module.def("direct_weight_grad", avx::direct_weight_grad);
+  module.def("paired_weights_size", avx::paired_weights_size);
+  module.def("pack_paired_weights", avx::pack_paired_weights);
+  module.def("paired_conv", avx::paired_conv);
   module.def("padded_conv", avx::padded_conv);
   module.def("padded_weight_grad", avx::padded_weight_grad);
   module.def("dot_conv", avx::dot_conv);

@@ -46,10 +46,35 @@ struct GemmArgs {
   Index prefetch_row, prefetch_stride;  // with `transposed`, it lies in rows of so many bytes, so far apart
 };
 
+// Winograd's inner product. The depth falls into chunks of three vectors and a remainder, and in each chunk the first
+// two vectors are paired, lane by lane. A row of a or a column of b stands for `scale` times itself.
+struct PairedRow {
+  float junk;   // the sum of the products of its pairs
+  float scale;  // NaN if an element is not finite
+};
+
+struct PairedArgs {
+  GemmArgs gemm;  // in the first form, with one tap. `a_offset` is a whole number of chunks.
+  const PairedRow* rows;
+  const float *column_junk, *column_scales;  // of this panel, padded to whole vectors
+};
+
+struct PairedGemm {
+  static constexpr int vectors_per_chunk = 3;
+  static constexpr float max_gain = 0x1p-8f;  // which leaves room for the scale of any finite row
+
+  int mr;
+  // to[i] is from[i] times the gains, divided by its scale. Both `to` and `gains` are padded to whole vectors.
+  void (*stage)(const float* const* from, Index rows, Index depth, const float* gains, float* const* to, PairedRow*);
+  // The call whose `a_offset` is 0 subtracts the junk of the whole depth.
+  void (*run)(const PairedArgs&);
+};
+
 struct Float32Gemm : GemmMicrokernel {
   // Packs from[k * k_stride + j * n_stride] as [k][j]. Zeros pad the columns, at most nr, to whole vectors.
   void (*pack_b)(const float* from, Index k_stride, Index n_stride, Index depth, Index columns, float* to);
   void (*run)(const GemmArgs&);  // on any number of rows
+  const PairedGemm& paired;
 };
 
 // ---- bfloat16

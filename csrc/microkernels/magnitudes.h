@@ -9,21 +9,13 @@ ANYCONV_INLINE IntVec larger(IntVec a, IntVec b) { return a > b ? a : b; }
 ANYCONV_INLINE IntVec smaller(IntVec a, IntVec b) { return a < b ? a : b; }
 ANYCONV_INLINE Vec nan_as_infinity(IntVec value) { return from_bits(smaller(value, bits(broadcast(infinity)))); }
 
-// Lane i of the result is the largest lane of rows[i]. Each round halves the lanes that a row takes up.
+// Lane i of the result is the largest lane of rows[i].
 template <int Rows>
 ANYCONV_INLINE IntVec largest_lanes(IntVec (&rows)[Rows]) {
+  Vec values[Rows];
   ANYCONV_UNROLL
-  for (int round = 2; round <= lanes; round *= 2) {
-    const int half = Rows / round, pairs = half > 0 ? half : 1;
-    ANYCONV_UNROLL
-    for (int i = 0; i < pairs; ++i) {
-      Vec low, high;
-      interleave(from_bits(rows[i]), from_bits(rows[i + half]), low, high);
-      rows[i] = larger(bits(low), bits(high));
-    }
-  }
-  if (Rows == lanes || Rows == 1) return rows[0];
-  return bits(permute(from_bits(rows[0]), lane_numbers() % Rows * (lanes / Rows)));  // the last rounds repeated lanes
+  for (int i = 0; i < Rows; ++i) values[i] = from_bits(rows[i]);
+  return bits(reduce_rows(values, [](Vec a, Vec b) { return from_bits(larger(bits(a), bits(b))); }));
 }
 
 // A transform shows a watcher each vector of a tile that it reads, and then says which channels those were.

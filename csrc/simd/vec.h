@@ -157,6 +157,23 @@ ANYCONV_INLINE float sum_lanes(Vec value) {
   return parts[0];
 }
 
+// Lane i of the result combines the lanes of rows[i]. Each round halves the lanes that a row takes up.
+template <int Rows, class Combine>
+ANYCONV_INLINE Vec reduce_rows(Vec (&rows)[Rows], Combine combine) {
+  ANYCONV_UNROLL
+  for (int round = 2; round <= lanes; round *= 2) {
+    const int half = Rows / round, pairs = half > 0 ? half : 1;
+    ANYCONV_UNROLL
+    for (int i = 0; i < pairs; ++i) {
+      Vec low, high;
+      interleave(rows[i], rows[i + half], low, high);
+      rows[i] = combine(low, high);
+    }
+  }
+  if (Rows == lanes || Rows == 1) return rows[0];
+  return permute(rows[0], lane_numbers() % Rows * (lanes / Rows));  // the last rounds repeated lanes
+}
+
 ANYCONV_INLINE void transpose(Vec (&rows)[lanes]) {
   ANYCONV_UNROLL
   for (int round = 1; round < lanes; round *= 2) {

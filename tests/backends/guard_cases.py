@@ -47,6 +47,13 @@ def _set(index, value):
     return change
 
 
+def _set_tap(kernels, row, column, value):
+    def change(weight):
+        weight[(*kernels, row, column) if weight.shape[-1] > 1 else kernels] = value
+
+    return change
+
+
 def _hole(x):
     x[0, :, 1:7, 3:9] = 0
 
@@ -129,13 +136,13 @@ CONVOLUTIONS = {
     ),
     "a hole in the channels that a filter reads": ([lambda x: _hole(x[:, ::2])], [_two_blocks], False),
     "a causal mask": ([_set((0, _ALL, slice(5)), 0)], [_set((..., -1, _ALL), 0)], False),
-    "an outlier among the weights": ([_rectified], [_set((1, 2, 0, 1), 1e8)], False),
-    "NaN among the weights": ([], [_set((1, 2, 1, 1), np.nan)], False),
-    "an outlier that meets pruned weights": ([_set((0, 2, 5, 5), 1e20)], [_set((_ALL, 2, 1, 1), 0)], False),
+    "an outlier among the weights": ([_rectified], [_set_tap((1, 2), 0, 1, 1e8)], False),
+    "NaN among the weights": ([], [_set_tap((1, 2), 1, 1, np.nan)], False),
+    "an outlier that meets pruned weights": ([_set((0, 2, 5, 5), 1e20)], [_set_tap((_ALL, 2), 1, 1, 0)], False),
     "an outlier and half of the weights pruned": ([_OUTLIER], [_pruned(0.5)], False),
     "65535 and a few weights pruned": ([_set((0, 2, 5, 5), 65535)], [_pruned(0.02)], False),
     "an outlier and half of the weights negligible": ([_OUTLIER], [_pruned(0.5, 1e-7)], False),
-    "an outlier that meets one zero": ([_OUTLIER], [_set((1, 2, 0, 1), 0)], False),
+    "an outlier that meets one zero": ([_OUTLIER], [_set_tap((1, 2), 0, 1, 0)], False),
     "an outlier in a channel read at the centre": ([_OUTLIER], [_centre_only(0)], False),
     "an outlier in a channel negligible off the centre": ([_OUTLIER], [_centre_only(1e-8)], False),
     "a hole in all but the channels that some ignore": (

@@ -30,6 +30,7 @@ FULL = {
 _FLOAT32 = {
     "kernels": [
         "conv avx dot",
+        "conv avx paired gemm",
         *(f"{op} {name}" for op in ("conv", "conv_input_grad") for name in _IMAGE_PASSES),
         *(f"conv_weight_grad {name}" for name in _EVERY_PASS),
         *(f"{op} {name}" for op in _POOLS for name in ("tinycnn loops", "avx vector")),

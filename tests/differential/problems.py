@@ -1,6 +1,6 @@
 """A convolution or a pooling from a seed, as one Problem for each pass. The data are small whole numbers.
 
-Those are computed directly even by Winograd, the FFT and split bf16, which therefore get fractions too.
+Those are computed directly even by the fast algorithms, such as Winograd, which therefore get fractions too.
 """
 
 import math

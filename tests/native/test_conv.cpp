@@ -100,6 +100,21 @@ void depthwise_is_exact(Rig& rig) {
 
 Data any_data(Rig& rig) { return static_cast<Data>(rig.one_of({0, 1, 1, 2, 2})); }
 
+void pairing_is_accurate(Rig& rig) {
+  const auto axis = [&] { return Axis{1, rig.between(1, 2), 1, rig.between(0, 1), 0}; };
+  const Axis rows = axis();
+  const Window window{rows, axis()};
+  const Index inputs = rig.one_of({5, 48, 65, 150}), outputs = awkward_channels(rig);
+  const Data data = any_data(rig);
+  const ConvCase conv(rig, window, 1, inputs, outputs, 24, data);
+  const Tensor packed = rig.dense({avx::paired_weights_size(rig.target, outputs, inputs)});
+  const auto steps = [&](const ConvDescriptor& descriptor, const Epilogue& epilogue) {
+    return std::vector{avx::pack_paired_weights(rig.target, conv.grouped_weights(), packed.view),
+                       avx::paired_conv(rig.target, descriptor, packed.view, epilogue)};
+  };
+  conv.check_forward("paired", steps, data == Data::whole ? 0 : 2e-6);
+}
+
 void check_tiled(const ConvCase& conv, const std::string& name, Index tile, Data data) {
   const double tolerance = data == Data::whole ? 0 : 2e-5;
   Rig& rig = conv.rig;
@@ -159,6 +174,7 @@ std::vector<Test> conv_tests() {
           {"a prologue is exact", 18, a_prologue_is_exact},
           {"dot products are exact", 12, dot_is_exact},
           {"depthwise convolution is exact", 60, depthwise_is_exact},
+          {"the paired GEMM is accurate", 36, pairing_is_accurate},
           {"Winograd is accurate", 36, winograd_is_accurate},
           {"the FFT is accurate", 24, fft_is_accurate}};
 }

@@ -175,7 +175,7 @@ def is_tiled(name):
 
 def is_fast_algorithm(name):
     """Whether it computes in float32, but rounds otherwise than a direct sum."""
-    return is_tiled(name) or "split bf16" in name
+    return is_tiled(name) or "split bf16" in name or "paired" in name
 
 
 def assert_matches(name, found, expected, sums=1, is_exact=True):

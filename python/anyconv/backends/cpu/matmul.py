@@ -13,7 +13,7 @@ from ..view import View
 from . import native
 from .conv import amx
 from .conv.avx import MAX_DOT_PIXELS, pointwise_window, prepare_dot
-from .conv.direct import Direct, direct_seconds
+from .conv.direct import Direct, Paired, direct_seconds, paired_seconds
 from .conv.lowering import Algorithm, WeightSlice, convolution_kernel, prepare_weight_grad, without_axis
 from .cost_model import CostModel
 from .elementwise import prepare_copy
@@ -106,9 +106,12 @@ class MatmulAvxOp(HostImplementation):
         claims = [Claim("blocked", 1.05 * gemm + packing + conversions, partial(_emit, native.matmul, node))]
         if batch == 1 and surroundings.is_static(node.inputs[1]):
             follower = surroundings.epilogue(node)
-            claims.append(
-                Claim("gemm", gemm + conversions, partial(_emit_conv, costs, Direct(), node, follower), follower)
-            )
+            gemms = ("gemm", Direct(), gemm), ("paired gemm", Paired(), paired_seconds(costs, rows, depth, columns))
+            claims += [
+                Claim(name, seconds + conversions, partial(_emit_conv, costs, algorithm, node, follower), follower)
+                for name, algorithm, seconds in gemms
+                if seconds is not None
+            ]
             if rows <= MAX_DOT_PIXELS:
                 seconds = 0.9 * costs.memory_seconds(depth * columns)
                 claims.append(Claim("dot", seconds, partial(_emit_dot, node, follower), follower))

@@ -57,4 +57,4 @@ def test_it_is_the_default_where_it_wins_and_never_the_avx_backend(isa):
         return [row.algorithm for row in ac.Session(model, HostWith(isa), **options).explain(x) if row.op == "conv"]
 
     assert algorithms(threads=2) == ["split bf16", "dot"]
-    assert algorithms(threads=2, backend="avx") == ["gemm", "dot"]
+    assert algorithms(threads=2, backend="avx") in (["gemm", "dot"], ["paired gemm", "dot"])

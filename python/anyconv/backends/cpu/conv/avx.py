@@ -15,8 +15,8 @@ from ..kernel import HostImplementation, Kernel, Linker
 from ..statistics import with_statistics
 from .depth_first import depth_first_claims
 from .depthwise import depthwise_claim, has_narrow_groups, is_depthwise, is_modestly_padded, narrow_groups_claim
-from .direct import Direct, Padded, direct_seconds
-from .lowering import ConvShape, conv_claim, has_one_row_step, weight_grad_claim
+from .direct import Direct, Padded, Paired, direct_seconds, paired_seconds
+from .lowering import ConvShape, GemmAlgorithm, conv_claim, has_one_row_step, weight_grad_claim
 from .narrow_output import narrow_output_claim
 from .prologue import with_prologue
 
@@ -41,12 +41,13 @@ class Conv2dAvxOp(HostImplementation):
     def claims(self, node: Node, surroundings: Surroundings) -> list[Claim]:
         costs, shape = self.costs, ConvShape.of(node)
         follower = None if node.op is CONV_WEIGHT_GRAD else surroundings.epilogue(node)
-        claims = [with_prologue(self._direct(node, surroundings), costs, Direct(), node, surroundings)]
+        gemms = self._gemms(node, surroundings)
+        claims = [with_prologue(claim, costs, algorithm, node, surroundings) for claim, algorithm in gemms]
         if is_depthwise(shape):
             claims.append(depthwise_claim(costs, node, follower))
         else:
             claims += depth_first_claims(
-                claims[0], costs, node, surroundings, lambda last: self._direct(last, surroundings)
+                claims[0], costs, node, surroundings, lambda last: self._gemms(last, surroundings)[0][0]
             )
         if node.op is not CONV_WEIGHT_GRAD and has_narrow_groups(shape, costs.lanes):
             claims.append(narrow_groups_claim(costs, node, follower))
@@ -59,6 +60,18 @@ class Conv2dAvxOp(HostImplementation):
         if conversions := costs.conversion_seconds(shape.elements):
             claims = [claim if claim.types else replace(claim, seconds=claim.seconds + conversions) for claim in claims]
         return claims
+
+    def _gemms(self, node: Node, surroundings: Surroundings) -> list[tuple[Claim, GemmAlgorithm]]:
+        """The fastest first."""
+        costs, shape = self.costs, ConvShape.of(node)
+        found: list[tuple[Claim, GemmAlgorithm]] = [(self._direct(node, surroundings), Direct())]
+        is_static_gemm = (
+            node.op is CONV and shape.groups == shape.window.taps == 1 and surroundings.is_static(node.inputs[1])
+        )
+        if is_static_gemm and (seconds := paired_seconds(costs, shape.pixels, shape.in_channels, shape.out_channels)):
+            claim = conv_claim("paired gemm", seconds, costs, Paired(), node, surroundings.epilogue(node))
+            found.append((claim, Paired()))
+        return sorted(found, key=lambda each: each[0].seconds)
 
     def _direct(self, node: Node, surroundings: Surroundings) -> Claim:
         shape = ConvShape.of(node)

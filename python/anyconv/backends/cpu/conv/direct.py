@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -58,9 +59,50 @@ class Padded(Direct):
         return native.padded_conv(linker.target, conv, linker.view(packed), epilogue)
 
 
-def direct_seconds(costs: CostModel, pixels: int, depth: int, columns: int, groups: int = 1) -> float:
-    """For each group, [pixels x depth] times packed [depth x columns]. The weights arrive while the kernel computes."""
+@dataclass(frozen=True)
+class Paired(GemmAlgorithm):
+    """Winograd's inner product, for one group and one tap. It trades a third of the FMAs for additions."""
+
+    adds_in_place: ClassVar[bool] = True
+
+    def packed_size(self, target: native.Target, shape: Sequence[int]) -> int:
+        return native.paired_weights_size(target, shape[1], shape[2])
+
+    def pack(self, linker: Linker, weights: View, packed: View) -> native.Step:
+        return native.pack_paired_weights(linker.target, linker.view(weights), linker.view(packed))
+
+    def convolve(
+        self,
+        linker: Linker,
+        conv: native.ConvDescriptor,
+        packed: View | None,
+        epilogue: native.Epilogue,
+        prologue: Prologue = None,
+    ) -> native.Step:
+        assert packed is not None
+        return native.paired_conv(linker.target, conv, linker.view(packed), epilogue, prologue)
+
+
+def paired_seconds(costs: CostModel, pixels: int, depth: int, columns: int) -> float | None:
+    """None if the depth has no pair. Threads that have few pixels share them, and each stages them."""
+    paired = depth - depth % (3 * costs.lanes)
+    if not paired:
+        return None
+    steps = paired / costs.core.paired_speed_up + depth - paired + 8
+    repeats = min(math.ceil(costs.threads / max(pixels // 40, 1)), math.ceil(columns / costs.gemm.nr))
+    staging = costs.vector_seconds(repeats * pixels * (10 + 5 * depth / costs.lanes))
+    return direct_seconds(costs, pixels, depth, columns, steps=steps) + staging + 1e-6
+
+
+def direct_seconds(
+    costs: CostModel, pixels: int, depth: int, columns: int, groups: int = 1, *, steps: float = 0
+) -> float:
+    """For each group, [pixels x depth] times packed [depth x columns]. The weights arrive while the kernel computes.
+
+    `steps` is the depth in FMAs, if that differs.
+    """
     weights = groups * depth * costs.whole_vectors(columns)
     post_ops = costs.vector_seconds(pixels * groups * costs.whole_vectors(columns) / costs.lanes)
     stalls = 1.5 if columns <= costs.lanes else 1  # a tile of one vector has too few sums to hide their latency
-    return overlapped(costs.gemm_seconds(stalls * max(pixels, 4) * weights), costs.memory_seconds(weights)) + post_ops
+    arithmetic = costs.gemm_seconds(stalls * max(pixels, 4) * groups * (steps or depth) * costs.whole_vectors(columns))
+    return overlapped(arithmetic, costs.memory_seconds(weights)) + post_ops
