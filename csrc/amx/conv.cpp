@@ -65,6 +65,7 @@ void Bf16Conv<T>::plan_tasks(const Target& target, Index planes) {
   constexpr Index together_bytes = 128 << 10, short_band = 512;
   constexpr double post_op_cycles = 300, bytes_per_cycle = 5;
   const Index tiles = divide_up(positions_of(0).size(), bf16_tile::rows), blocks = divide_up(tiles, 2);
+  const Index computed_rows = round_up(positions_of(0).size(), std::min<Index>(gemm_.mr, bf16_tile::rows));
   const Index count = panels_.count();
   const Index panel_bytes = std::max<Index>(panels_.panel_size() * sizeof(Bf16), 1);
   const Index position_bytes =
@@ -75,7 +76,8 @@ void Bf16Conv<T>::plan_tasks(const Target& target, Index planes) {
   const Index threads = divide_up(std::min<Index>(tasks, target.threads), panels_.groups);
 
   const auto cycles = [&](Index slices) {
-    const double own_blocks = divide_up(tiles, threads / slices) / 2.0, own_panels = divide_up(count, slices);
+    const Index own_rows = std::min(divide_up(tiles, threads / slices) * bf16_tile::rows, computed_rows);
+    const double own_blocks = static_cast<double>(own_rows) / block, own_panels = divide_up(count, slices);
     const double moved = slices > 1 ? position_bytes + own_panels * bf16_tile::width * sizeof(T) : 0;
     return std::max(own_blocks * block_cycles, panel_bytes / bytes_per_cycle) * own_panels +
            own_blocks * block * moved / bytes_per_cycle;
