@@ -176,6 +176,7 @@ void Bf16Conv<T>::run_slabs(const Bf16GemmScope& gemm, const Bf16GemmArgs<T>& wh
                 next = Range{0, whole.steps}.part((slab + 1) % slabs_, slabs_);
     Bf16GemmArgs<T> args = whole;
     args.b += own.begin * bf16_tile::b_size, args.step_offsets += own.begin, args.steps = own.size();
+    args.short_steps = std::clamp<Index>(whole.short_steps - (whole.steps - own.end), 0, own.size());
     if (slab > 0) args.earlier_sums = partial_sums_.in(scratch);
     if (!is_last)
       args.partial_sums = partial_sums_.in(scratch), args.outputs = Residence::own_cache, args.out_stride = 0;
@@ -224,6 +225,8 @@ void Bf16Conv<T>::compute(const Context& context, const Bf16GemmScope& gemm, Ind
   args.post_ops = output_.post_ops(context, addends);
   args.rows = positions.size();
   args.steps = panels_.steps();
+  args.short_depth = panels_.tap_depth() % bf16_tile::depth;
+  args.short_steps = args.short_depth ? panels_.taps() : 0;
   args.panel_offsets = panel_offsets_.data();
   args.b_low = panels_.low();
 

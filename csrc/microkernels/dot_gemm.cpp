@@ -34,24 +34,29 @@ struct Streams {
   Stream<1> second;
 };
 
+struct Steps {
+  const Index* offsets;
+  Index count, depth;  // of each, if they are short
+};
+
 // to = from + a * b. Inlined among the outer loops, it has GCC move sums about and spill them.
-__attribute__((noinline)) void multiply_tile(const Bf16* rows, Index a_stride, const Index* step_offsets, Index steps,
-                                             const Bf16* b, const float* from, float* to, Streams& shared_streams) {
+template <bool IsShort>
+__attribute__((noinline)) void multiply_tile(const Bf16* rows, Index a_stride, Steps steps, const Bf16* b,
+                                             const float* from, float* to, Streams& shared_streams) {
   Streams streams = shared_streams;
   Vec sums[height * panel_vectors];
   ANYCONV_UNROLL
   for (int i = 0; i < height * panel_vectors; ++i) sums[i] = load(from + i * lanes);
-  for (Index step = 0; step < steps; ++step) {
+  for (Index step = 0; step < steps.count; ++step, b += bf16_tile::b_size) {
     const Bf16* a[height];
     ANYCONV_UNROLL
-    for (int i = 0; i < height; ++i) a[i] = opaque(i ? a[i - 1] + a_stride : rows + step_offsets[step]);
-    ANYCONV_UNROLL
-    for (Index k = 0; k < bf16_tile::depth; k += 2, b += 2 * bf16_tile::width) {
+    for (int i = 0; i < height; ++i) a[i] = opaque(i ? a[i - 1] + a_stride : rows + steps.offsets[step]);
+    const auto turn = [&](Index k) ANYCONV_INLINE_LAMBDA {
       streams.first.advance();
-      if (k % 4 == 0) streams.second.advance();
+      if (IsShort || k % 4 == 0) streams.second.advance();
       IntVec columns[panel_vectors];
       ANYCONV_UNROLL
-      for (int j = 0; j < panel_vectors; ++j) columns[j] = load_pairs(b + 2 * j * lanes);
+      for (int j = 0; j < panel_vectors; ++j) columns[j] = load_pairs(b + k * bf16_tile::width + 2 * j * lanes);
       ANYCONV_UNROLL
       for (int i = 0; i < height; ++i) {
         const IntVec pair = broadcast_pair(a[i] + k);
@@ -59,6 +64,13 @@ __attribute__((noinline)) void multiply_tile(const Bf16* rows, Index a_stride, c
         for (int j = 0; j < panel_vectors; ++j)
           sums[i * panel_vectors + j] = add_pair_products(sums[i * panel_vectors + j], pair, columns[j]);
       }
+    };
+    if constexpr (IsShort) {
+#pragma GCC unroll 1
+      for (Index k = 0; k < steps.depth; k = opaque(k + 2)) turn(k);
+    } else {
+      ANYCONV_UNROLL
+      for (Index k = 0; k < bf16_tile::depth; k += 2) turn(k);
     }
   }
   ANYCONV_UNROLL
@@ -71,7 +83,10 @@ void multiply(const Bf16GemmArgs<T>& args) {
   alignas(Vec) static constexpr float zeros[tile_size] = {};
   alignas(Vec) float sums[tile_size];
   const Index panels = count_parts(args.columns, bf16_tile::width), terms = args.a_low ? 3 : 1;
-  const Index turns = count_parts(args.rows, height) * panels * terms * args.steps * bf16_tile::depth / 2;
+  const Steps whole{args.step_offsets, args.steps - args.short_steps, bf16_tile::depth};
+  const Steps rest{args.step_offsets + whole.count, args.short_steps, args.short_depth};
+  const Index depth = whole.count * whole.depth + rest.count * rest.depth;
+  const Index turns = count_parts(args.rows, height) * panels * terms * depth / 2;
   const auto or_idle = [](Bytes bytes) { return bytes.size > 0 ? bytes : Bytes{zeros, 0}; };
   Streams streams{{or_idle(args.upcoming[0]), turns}, {or_idle(args.upcoming[1]), turns / 2}};
   for (Index panel = 0; panel < panels; ++panel) {
@@ -79,8 +94,12 @@ void multiply(const Bf16GemmArgs<T>& args) {
       const float* from = args.earlier_sums ? args.earlier_sums + row * bf16_tile::width : zeros;
       float* const to = args.partial_sums ? args.partial_sums + row * bf16_tile::width : sums;
       for (int term = 0; term < terms; ++term, from = to) {
-        multiply_tile(args.a + row * args.a_stride + (term == 1) * args.a_low, args.a_stride, args.step_offsets,
-                      args.steps, args.b + args.panel_offsets[panel] + (term == 2) * args.b_low, from, to, streams);
+        const Bf16* a = args.a + row * args.a_stride + (term == 1) * args.a_low;
+        const Bf16* b = args.b + args.panel_offsets[panel] + (term == 2) * args.b_low;
+        if (whole.count > 0 || rest.count == 0)
+          multiply_tile<false>(a, args.a_stride, whole, b, from, to, streams), from = to;
+        if (rest.count > 0)
+          multiply_tile<true>(a, args.a_stride, rest, b + whole.count * bf16_tile::b_size, from, to, streams);
       }
       if (!args.partial_sums) write_rows(args, panel, row, row + height < args.rows ? row + height : args.rows, sums);
     }

@@ -101,6 +101,7 @@ struct Bf16GemmArgs {
   T* const* out;  // rows that are null here are dropped
   Index column;   // also applies to the bias and the addend
   Index rows, steps, columns;
+  Index short_steps, short_depth;  // in so many last steps, b is zero from this k on, and a micro-kernel may stop there
   // For a depth that takes several calls, on one panel: the sums to start from, and where to leave them in place of the
   // output. Each may be null, or is [row][width] with the rows rounded up to whole tiles.
   const float* earlier_sums;
