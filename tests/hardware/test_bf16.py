@@ -7,7 +7,7 @@ import torch
 import anyconv as ac
 from anyconv.backends.cpu import instruction_sets
 from anyconv.ops.primitives.reduction import MAX
-from placements import BF16_SETS, HostWith
+from placements import BF16_SETS, SPLIT_SETS, HostWith
 from torch_oracle import normal
 
 nn = ac.layers
@@ -76,8 +76,10 @@ def test_gradients_are_as_close_to_float32_as_those_of_autocast(device):
         assert 1e-4 < error(found[name], expected[name]) <= 1.25 * error(peer[name], expected[name]), name
 
 
-def test_activations_stay_bf16_from_the_first_layer_to_the_last(device):
-    session, x = ac.Session(twins()[0], device, precision="bf16", threads=2), normal(8, 3, 24, 24)
+@pytest.mark.parametrize("isa", BF16_SETS)
+def test_activations_stay_bf16_from_the_first_layer_to_the_last(isa):
+    options = {} if isa in SPLIT_SETS else {"backend": "amx"}  # Winograd in float32 can outrun bf16 dot products
+    session, x = ac.Session(twins()[0], HostWith(isa), precision="bf16", threads=2, **options), normal(8, 3, 24, 24)
     step = {"loss": ac.losses.CrossEntropy(), "optimizer": ac.optim.SGD(0.1)}
     for rows in session.explain(x), session.explain(x, np.arange(8), **step):
         images = [row for row in rows if row.layer not in ("0", "10", "11")]  # all but the stem and the classifier
