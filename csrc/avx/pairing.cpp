@@ -19,6 +19,87 @@ Index channel_of(Index row, Index depth, Index lanes) {
   return start + vectors * lanes > depth ? row : start + within % vectors * lanes + within / vectors;
 }
 
+// A copy of a panel, with its filters and its channels brought to one scale.
+class BalancedPanel {
+ public:
+  BalancedPanel(const float* weights, Index depth, Index width, Index lanes, const float* scales, const float* gains)
+      : depth_(depth),
+        width_(width),
+        lanes_(lanes),
+        values_(depth * width),
+        means_(width),
+        sums_(width),
+        norms_(width) {
+    const Index chunk = PairedGemm::vectors_per_chunk * lanes;
+    std::vector<float> by_filter(width);
+    std::transform(scales, scales + width, by_filter.begin(), inverse_or_zero);
+    for (Index k = 0; k < depth; ++k) {
+      if (gains[k] == 0) continue;
+      live_.push_back(k);
+      if (k % chunk < lanes && k - k % chunk + chunk <= depth && gains[k + lanes] != 0) pairs_.push_back(k);
+      const float by_channel = 1 / gains[k];
+      for (Index j = 0; j < width; ++j) {
+        values_[k * width + j] = weights[k * width + j] * by_filter[j] * by_channel;
+        means_[j] += std::abs(at(k, j));
+      }
+    }
+    std::vector<double> squares(width);
+    for (Index k : pairs_) {
+      for (Index j = 0; j < width; ++j) {
+        const double product = double{at(k, j)} * at(k + lanes, j);
+        sums_[j] += product, squares[j] += product * product;
+      }
+    }
+    for (Index j = 0; j < width; ++j) {
+      means_[j] /= std::max<std::size_t>(live_.size(), 1);
+      norms_[j] = std::max(static_cast<float>(std::sqrt(std::sqrt(squares[j]))), means_[j]);
+    }
+  }
+
+  // Whether a filter all but ignores channels that others read, so that the rounding of large inputs there could drown
+  // its own terms. One such input raises the error by its square root, and a pair of them in proportion.
+  bool has_faint_weights() const {
+    const auto single = [&](Index k, Index j) { return std::abs(at(k, j)); };
+    const auto pair = [&](Index k, Index j) { return std::max(single(k, j), single(k + lanes_, j)); };
+    return exceeds(live_, single, 0x1p-24f, means_, 0) ||
+           exceeds(live_, single, 0x1p-13f, means_, 3 + live_.size() / 128) ||
+           exceeds(pairs_, pair, 0x1p-12f, norms_, 0) || exceeds(pairs_, pair, 0x1p-9f, norms_, 2) ||
+           exceeds(pairs_, pair, 0x1p-7f, norms_, std::min<std::size_t>(2 + pairs_.size() / 64, lanes_ - 1));
+  }
+
+  float size(Index j) const { return power_of_two_below(norms_[j]); }  // by which `store` divides a filter
+  float junk(Index j) const { return norms_[j] ? static_cast<float>(sums_[j] / size(j) / size(j)) : 0; }
+
+  void store(float* to) const {
+    std::vector<float> growth(width_);
+    for (Index j = 0; j < width_; ++j) growth[j] = inverse_or_zero(size(j));
+    for (Index row = 0; row < depth_; ++row) {
+      const Index k = channel_of(row, depth_, lanes_);
+      for (Index j = 0; j < width_; ++j) to[row * width_ + j] = at(k, j) * growth[j];
+    }
+  }
+
+ private:
+  float at(Index k, Index j) const { return values_[k * width_ + j]; }
+
+  // Whether a filter has more than `most` magnitudes below a share of its unit.
+  template <class Magnitude>
+  bool exceeds(const std::vector<Index>& channels, Magnitude magnitude, float share, const std::vector<float>& units,
+               std::size_t most) const {
+    std::vector<unsigned> counts(width_);
+    for (Index k : channels) {
+      for (Index j = 0; j < width_; ++j) counts[j] += magnitude(k, j) < share * units[j];
+    }
+    return *std::max_element(counts.begin(), counts.end()) > most;
+  }
+
+  Index depth_, width_, lanes_;
+  std::vector<Index> live_, pairs_;  // the channels that some filter reads, and the first ones of the pairs of those
+  std::vector<float> values_, means_;
+  std::vector<double> sums_;
+  std::vector<float> norms_;  // the square roots of the L2 norms of the pairs' products
+};
+
 // Packs the panels as for direct convolution, and then scales those that pass the guard.
 class PairedWeights final : public Step {
  public:
@@ -92,53 +173,17 @@ class PairedWeights final : public Step {
     }
   }
 
-  // Returns false, and leaves the weights, if a filter all but ignores some channels that others read: the rounding
-  // error of large inputs in those would drown its own terms.
+  // Returns false, and leaves the weights, if the guard refuses them.
   bool scale(Index panel, float* packed) const {
-    const Index stride = panels_.stride(panel), depth = panels_.depth, first = panels_.columns(panel).begin;
+    const Index stride = panels_.stride(panel), first = panels_.columns(panel).begin;
     float *weights = packed + panels_.offset(0, panel), *scales = packed + layout_.scales + first;
-    std::vector<float> by_filter(stride), by_channel(depth), means(stride);
-    std::transform(scales, scales + stride, by_filter.begin(), inverse_or_zero);
-    std::transform(packed + layout_.gains, packed + layout_.gains + depth, by_channel.begin(), inverse_or_zero);
-    const auto relative = [&](Index k, Index j) { return weights[k * stride + j] * by_filter[j] * by_channel[k]; };
-    const Index live = depth - std::count(by_channel.begin(), by_channel.end(), 0.0f);
-
-    for (Index k = 0; k < depth; ++k) {
-      for (Index j = 0; j < stride; ++j) means[j] += std::abs(relative(k, j));
-    }
-    for (float& mean : means) mean /= std::max<Index>(live, 1);
-    // How many weights may be below each share of their filter's mean.
-    for (const auto& [share, most] : {std::pair{0x1p-24f, Index{0}}, {0x1p-13f, 3 + live / 128}, {0x1p-5f, live / 4}}) {
-      std::vector<int> counts(stride);
-      for (Index k = 0; k < depth; ++k) {
-        if (by_channel[k] == 0) continue;
-        for (Index j = 0; j < stride; ++j) counts[j] += std::abs(relative(k, j)) < share * means[j];
-      }
-      if (*std::max_element(counts.begin(), counts.end()) > most) return false;
-    }
-
-    std::vector<double> sums(stride), squares(stride);
-    for (Index start = 0; start + chunk_ <= depth; start += chunk_) {
-      for (Index k = start; k < start + lanes_; ++k) {
-        for (Index j = 0; j < stride; ++j) {
-          const double product = double{relative(k, j)} * relative(k + lanes_, j);
-          sums[j] += product, squares[j] += product * product;
-        }
-      }
-    }
-    std::vector<float> growth(stride);
+    const BalancedPanel balanced(weights, panels_.depth, stride, lanes_, scales, packed + layout_.gains);
+    if (balanced.has_faint_weights()) return false;
     for (Index j = 0; j < stride; ++j) {
-      const float size = power_of_two_below(std::max(static_cast<float>(std::sqrt(std::sqrt(squares[j]))), means[j]));
-      growth[j] = inverse_or_zero(size);
-      packed[layout_.junk + first + j] = static_cast<float>(sums[j] * growth[j] * growth[j]);
-      scales[j] *= size / PairedGemm::max_gain;
+      packed[layout_.junk + first + j] = balanced.junk(j);
+      scales[j] *= balanced.size(j) / PairedGemm::max_gain;
     }
-    std::vector<float> scaled(depth * stride);
-    for (Index row = 0; row < depth; ++row) {
-      const Index k = channel_of(row, depth, lanes_);
-      for (Index j = 0; j < stride; ++j) scaled[row * stride + j] = relative(k, j) * growth[j];
-    }
-    std::copy(scaled.begin(), scaled.end(), weights);
+    balanced.store(weights);
     return true;
   }
 

@@ -3,8 +3,8 @@
 // The algorithm adds elements of a pixel to those of a filter, so they must be of one size. All scales are powers of
 // two, and so exact. Each channel's gain moves from the weights to the input. Then each pixel and each filter is scaled
 // until the products of its pairs have a norm of about 1, which minimizes their share of the rounding error. Half of
-// the pairs change a sign, so that those products do not pile up on rectified data. An output depends on its own pixel
-// and filter alone.
+// the pairs change a sign, so that those products do not pile up on rectified data. An output depends on no other
+// pixel than its own.
 #pragma once
 
 #include "avx/panels.h"

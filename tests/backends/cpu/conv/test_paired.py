@@ -91,6 +91,21 @@ def test_an_outlier_in_any_channel_is_multiplied_by_its_own_weight(engine, value
     assert worst_error(multiply(engine, weight, x), weight, x) < 2e-5
 
 
+@pytest.mark.parametrize("factor", [1e-1, 3e-2, 1e-2, 1e-3, 1e-6])
+@pytest.mark.parametrize("channels", [16, 32, 64])
+def test_a_block_of_large_inputs_does_not_drown_the_filters_that_barely_read_it(engine, channels, factor):
+    weight, x = normal(0, 128, 384), normal(1, 384, 30)
+    weight[:64, :channels] *= factor
+    x[:channels] /= factor
+    assert worst_error(multiply(engine, weight, x), weight, x) < 2e-5
+
+
+def test_a_pair_of_outliers_does_not_drown_a_filter_that_barely_reads_it(engine):
+    weight, x, pair = normal(0, 70, 384), normal(1, 384, 30), [0, engine.costs.lanes]
+    weight[0, pair], x[pair] = 1e-6, 1e6
+    assert worst_error(multiply(engine, weight, x)[:1], weight[:1], x) < 2e-5
+
+
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
 def test_a_value_that_is_not_finite_gives_what_a_direct_sum_gives(engine, value):
     weight, x = normal(0, 70, 1100), normal(1, 1100, 100)
