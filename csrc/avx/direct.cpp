@@ -18,7 +18,7 @@ class DirectConv final : public RowStep {
              const Epilogue& epilogue, const std::optional<Prologue>& prologue, bool is_paired)
       : RowStep(conv),
         gemm_(target.gemm),
-        mr_(is_paired ? gemm_.paired.mr : gemm_.mr),
+        mr_(is_paired ? gemm_.paired->mr : gemm_.mr),
         x_(channels_last(conv.x)),
         output_(target, conv.y, epilogue, *this),
         window_(conv.window),
@@ -302,6 +302,7 @@ StepPtr direct_conv(const Target& target, const ConvDescriptor& conv, const std:
 
 StepPtr paired_conv(const Target& target, const ConvDescriptor& conv, const View& packed, const Epilogue& epilogue,
                     const std::optional<Prologue>& prologue) {
+  require(target.gemm.paired, "this micro-kernel has no paired form");
   return std::make_shared<DirectConv>(target, conv, packed, epilogue, prologue, true);
 }
 

@@ -213,7 +213,7 @@ void Pairing::stage(const float* weights, Range panels, const float* const* pixe
   if (std::count(is_direct + panels.begin, is_direct + panels.end, 0.0f) == 0) return;
   float** table = table_.in(scratch);
   for (Index i = 0; i < count; ++i) table[i] = staged_.in(scratch) + i * spread_stride(depth_);
-  gemm_.paired.stage(pixels, count, depth_, weights + layout_.gains, table, rows_.in(scratch));
+  gemm_.paired->stage(pixels, count, depth_, weights + layout_.gains, table, rows_.in(scratch));
 }
 
 // All outputs of a pixel that is not finite are infinite or NaN, whatever the scales. A direct sum tells which.
@@ -230,7 +230,7 @@ void Pairing::run(const float* weights, Index panel, const GemmArgs& args, char*
     own.gemm.rows = run.size();
     if (args.post_ops.addend) own.gemm.post_ops.addend += run.begin;
     own.gemm.offsets = channels_.data(), own.gemm.b_step = round_up(args.columns, gemm_.instruction_set.lanes);
-    is_direct ? gemm_.run(own.gemm) : gemm_.paired.run(own);
+    is_direct ? gemm_.run(own.gemm) : gemm_.paired->run(own);
   }
 }
 

@@ -19,7 +19,8 @@ void bind_microkernels(py::module_& module) {
       .def_readonly("nr", &GemmMicrokernel::nr)
       .def_readonly("kr", &GemmMicrokernel::kr)
       .def_readonly("macs_per_cycle", &GemmMicrokernel::macs_per_cycle);
-  py::class_<Float32Gemm, GemmMicrokernel>(module, "Float32Gemm");
+  py::class_<Float32Gemm, GemmMicrokernel>(module, "Float32Gemm")
+      .def_property_readonly("has_paired", [](const Float32Gemm& gemm) { return gemm.paired != nullptr; });
   py::class_<Bf16Gemm, GemmMicrokernel>(module, "Bf16Gemm");
   module.def("processor_model", [] {
     const auto [vendor, family, model] = processor_model();

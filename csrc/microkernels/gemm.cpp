@@ -136,7 +136,7 @@ extern constexpr Float32Gemm gemm{
     },
     pack_b,
     multiply_panel,
-    paired_gemm,
+    &paired_gemm,
 };
 
 }  // namespace anyconv::ANYCONV_ISA

@@ -73,8 +73,8 @@ struct PairedGemm {
 struct Float32Gemm : GemmMicrokernel {
   // Packs from[k * k_stride + j * n_stride] as [k][j]. Zeros pad the columns, at most nr, to whole vectors.
   void (*pack_b)(const float* from, Index k_stride, Index n_stride, Index depth, Index columns, float* to);
-  void (*run)(const GemmArgs&);  // on any number of rows
-  const PairedGemm& paired;
+  void (*run)(const GemmArgs&);        // on any number of rows
+  const PairedGemm* paired = nullptr;  // with the same panels
 };
 
 // ---- bfloat16

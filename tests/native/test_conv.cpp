@@ -101,6 +101,7 @@ void depthwise_is_exact(Rig& rig) {
 Data any_data(Rig& rig) { return static_cast<Data>(rig.one_of({0, 1, 1, 2, 2})); }
 
 void pairing_is_accurate(Rig& rig) {
+  if (!rig.target.gemm.paired) return;
   const auto axis = [&] { return Axis{1, rig.between(1, 2), 1, rig.between(0, 1), 0}; };
   const Axis rows = axis();
   const Window window{rows, axis()};

@@ -84,9 +84,9 @@ class Paired(GemmAlgorithm):
 
 
 def paired_seconds(costs: CostModel, pixels: int, depth: int, columns: int) -> float | None:
-    """None if the depth has no pair. Threads that have few pixels share them, and each stages them."""
+    """None if it cannot run. Threads that have few pixels share them, and each stages them."""
     paired = depth - depth % (3 * costs.lanes)
-    if not paired:
+    if not (paired and costs.gemm.has_paired):
         return None
     steps = paired / costs.core.paired_speed_up + depth - paired + 8
     repeats = min(math.ceil(costs.threads / max(pixels // 40, 1)), math.ceil(columns / costs.gemm.nr))
