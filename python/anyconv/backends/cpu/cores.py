@@ -19,11 +19,15 @@ class Core:
     memory_bytes_per_second: float = 11e9  # that one core can stream
     cache_bytes_per_second: float = 36e9  # the same from the last level of cache
     cores_that_saturate_memory: int = 6
-    paired_speed_up: float = 0.75  # of Winograd's inner product, if its additions take the FMA units' turns
+    paired_speed_ups: Mapping[str, float] = field(default_factory=dict)  # by micro-kernel, where adders are spare
     has_mesh: bool = False  # between the cores and the last level of cache, which changes how kernels prefetch
 
     def rate(self, gemm: native.GemmMicrokernel) -> int:
         return self.macs_per_cycle.get(gemm.name, gemm.macs_per_cycle)
+
+    def paired_speed_up(self, gemm: native.GemmMicrokernel) -> float:
+        """Of Winograd's inner product. Where additions take the FMA units' turns, three products take four."""
+        return self.paired_speed_ups.get(gemm.name, 3 / 4)
 
 
 # Measured on Ice Lake. AVX-512 lowers the clock, and one core fetches little of what the socket could deliver.
@@ -33,7 +37,7 @@ _XEON_MODELS = {0x55, 0x6A, 0x6C, 0x8F, 0xCF, 0xAD, 0xAE}  # from Skylake to Gra
 _OTHER_INTEL = Core({"avx512_bf16": 32})
 _ZEN_1 = Core({"avx2_f32": 8})  # 128-bit units
 _ZEN_4 = Core({"avx512_f32": 16, "avx512_bf16": 32})  # 256-bit units
-_ZEN_5 = Core({"avx512_bf16": 52}, paired_speed_up=1.35)
+_ZEN_5 = Core({"avx512_bf16": 52}, paired_speed_ups={"avx512_f32": 1.35, "avx2_f32": 1.1})
 
 
 def core_of(vendor: str, family: int, model: int) -> Core:

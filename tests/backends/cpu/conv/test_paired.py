@@ -8,13 +8,11 @@ import pytest
 
 import anyconv as ac
 from anyconv.backends.cpu import host_engine
-from anyconv.backends.cpu.cores import core_of
 from anyconv.ops.primitives import CONV
 from anyconv.ops.window import slide
 from backends import guard_cases
 from backends.cpu.rig import claims, record, run_claim
 
-ZEN_5, XEON = core_of("AuthenticAMD", 0x1A, 2), core_of("GenuineIntel", 6, 0x6A)
 SIZES = [((2, 115, 9, 10), 70, 1), ((2, 1200, 7, 9), 19, 1)]  # the image, the filters and their side
 
 
@@ -132,10 +130,10 @@ def test_equal_filters_give_equal_bits(engine):
     assert (found == found[0]).all()
 
 
-@pytest.mark.parametrize(("core", "expected"), [(ZEN_5, "paired gemm"), (XEON, "gemm")])
-def test_it_is_the_default_where_the_core_has_adders_to_spare(monkeypatch, core, expected):
+@pytest.mark.parametrize(("speed_up", "expected"), [(1.35, "paired gemm"), (0.75, "gemm")])
+def test_it_is_the_default_where_the_core_has_adders_to_spare(monkeypatch, speed_up, expected):
     costs = host_engine(threads=2).costs
-    monkeypatch.setattr(costs, "core", replace(costs.core, paired_speed_up=core.paired_speed_up))
+    monkeypatch.setattr(costs, "core", replace(costs.core, paired_speed_ups={costs.gemm.name: speed_up}))
     model = ac.Sequential(ac.layers.Conv2d(240, 256, 1), ac.layers.Flatten(2), ac.layers.Linear(196, 300))
     session, x = ac.Session(model, threads=2, backend="avx"), normal(0, 1, 240, 14, 14)
     assert [row.algorithm for row in session.explain(x) if row.op in ("conv", "matmul")] == [expected] * 2

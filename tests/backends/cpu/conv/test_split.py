@@ -1,13 +1,10 @@
 """float32 as split bf16 products. test_guard.py holds it to the cases of Winograd's guard too."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import anyconv as ac
 from anyconv.backends.cpu import host_engine
-from anyconv.backends.cpu.cores import Core
 from anyconv.ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
 from anyconv.ops.window import slide
 from backends.cpu.rig import claims, record, run_claim
@@ -52,9 +49,7 @@ def test_a_value_that_rounds_to_infinity_gives_no_nan(isa, value):
     np.testing.assert_allclose(found, np.einsum("nchw,kc->nkhw", x, weight[..., 0, 0], dtype=float), 2e-5, 2e-5)
 
 
-def test_it_is_the_default_where_it_wins_and_never_the_avx_backend(monkeypatch, isa):
-    costs = host_engine(isa=isa, threads=2).costs
-    monkeypatch.setattr(costs, "core", replace(costs.core, paired_speed_up=Core.paired_speed_up))  # as beside real AMX
+def test_it_is_the_default_where_it_wins_and_never_the_avx_backend(isa):
     x = np.random.default_rng(0).standard_normal((1, 256, 14, 14), np.float32)
     model = ac.Sequential(ac.layers.Conv2d(256, 256, 1), ac.layers.AdaptiveAvgPool2d(1), ac.layers.Conv2d(256, 4, 1))
 

@@ -88,7 +88,7 @@ def paired_seconds(costs: CostModel, pixels: int, depth: int, columns: int) -> f
     paired = depth - depth % (3 * costs.lanes)
     if not (paired and costs.gemm.has_paired):
         return None
-    steps = paired / costs.core.paired_speed_up + depth - paired + 8
+    steps = paired / costs.core.paired_speed_up(costs.gemm) + depth - paired + 8
     repeats = min(math.ceil(costs.threads / max(pixels // 40, 1)), math.ceil(columns / costs.gemm.nr))
     staging = costs.vector_seconds(repeats * pixels * (10 + 5 * depth / costs.lanes))
     return direct_seconds(costs, pixels, depth, columns, steps=steps) + staging + 1e-6
