@@ -20,6 +20,7 @@ from results import OVER, Row, Run
 
 ROOT = Path(__file__).parents[1]
 MAIN = "inference fp32 avx2 batch=1 threads=2"  # the run that the chart shows
+ZEN_5 = MAIN.replace("avx2", "avx512_bf16")
 AMX = "inference fp32 amx batch=1 threads=2"
 BF16 = "inference bf16 amx batch=1 threads=2"
 INT8 = "inference int8 amx batch=1 threads=2"
@@ -71,6 +72,7 @@ class Headline(NamedTuple):
 HEADLINES = (
     Headline(MAIN, "inference", "fastest fp32 peer"),
     Headline("training", "training", "PyTorch fp32 (default)"),
+    Headline(ZEN_5, "inference", "fastest fp32 peer"),
     Headline(AMX, "inference", "fastest fp32 peer"),
     Headline(BF16, "bf16 inference", "OpenVINO bf16 (default)"),
     Headline(INT8, "int8 inference", "fastest int8 peer"),
@@ -204,6 +206,7 @@ def tables(runs: Runs) -> dict[str, str]:
         "headlines": _headlines(runs),
         "setups": _setups(runs),
         "inference": table([MAIN], _over("ONNX Runtime", "OpenVINO", "ncnn")),
+        "zen-5": table([ZEN_5], _over("ONNX Runtime", "OpenVINO")),
         "ranges": _ranges(runs),
         "amx": table([AMX], _over("ONNX Runtime", "OpenVINO")),
         "bf16": table([BF16], _over("OpenVINO bf16")),
@@ -217,6 +220,7 @@ def tables(runs: Runs) -> dict[str, str]:
         "int8-opencl": "\n\n".join(table([name]) for name in runs if name.startswith("opencl int8 ")),
         "int8": table([name for name in runs if name.startswith("int8 ")]),
         "attention": attention("fp32 avx2", with_memory),
+        "attention-zen-5": attention("fp32 avx512_bf16", with_memory),
         "attention-amx": attention("fp32 amx", with_memory),
         "attention-bf16": attention("bf16 amx", _over("OpenVINO bf16")),
         "zoo": table(["zoo"], ["mean speed-up", "lowest speed-up", "highest speed-up"]),

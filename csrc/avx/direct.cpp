@@ -88,7 +88,7 @@ class DirectConv final : public RowStep {
       pixel_blocks_ = std::min(tiles, round_up(std::max(pixel_blocks_, std::min(wanted, tiles / 8)), target.threads));
       return;
     }
-    if (is_paired) {  // they would each stage them, so they share only where threads would have too few
+    if (is_paired) {  // likewise for staging, so threads share pixels only if there are too few
       Index parts = target.threads;
       while (parts > 1 && (target.threads % parts || tiles < 8 * parts)) --parts;
       slices_ = std::min(target.threads / parts, panels);
