@@ -57,7 +57,11 @@ fi
 export RUSTICL_ENABLE=llvmpipe
 case $driver in
   rusticl) export OCL_ICD_VENDORS=$libraries/libRusticlOpenCL.so.1 LD_LIBRARY_PATH=$libraries ;;
-  mesa) export OCL_ICD_VENDORS=$libraries/libRusticlOpenCL.so.1 && python=$root/python/bin/python ;;
+  mesa)
+    export OCL_ICD_VENDORS=$libraries/libRusticlOpenCL.so.1
+    LD_LIBRARY_PATH=$(python -c "import sys; print(sys.prefix)")/lib && export LD_LIBRARY_PATH # for the outer one's MPI
+    python=$root/python/bin/python
+    ;;
   intel) export OCL_ICD_VENDORS=$root/lib/libintelocl.so LD_LIBRARY_PATH=$root/lib ;;
   compilers) export ANYCONV_TEST_COMPILERS=$root LD_LIBRARY_PATH=$libraries ;;
 esac

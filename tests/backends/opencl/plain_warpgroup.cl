@@ -28,7 +28,8 @@ INLINE Matrix moved(Matrix matrix, uint vectors) {
 }
 
 // The swizzle acts on an address: bits 7 to 9, which number a row, flip bits 4 to 6.
-INLINE float element_of(Matrix m, int line, int k, const bool is_k_major) {
+// Inlined, it gives wrong MN-major products on Intel's CPU runtime, unless that one's vectorizer is off.
+__attribute__((noinline)) float element_of(Matrix m, int line, int k, const bool is_k_major) {
   const int row = is_k_major ? line : k, across = (is_k_major ? k : line) * ELEMENT_BYTES,
             width = m.is_swizzled ? 128 : 16;
   const int byte =
