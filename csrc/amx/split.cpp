@@ -32,17 +32,10 @@ float weight_at(const Bf16Panels& panels, const Bf16* weights, Index k, Index fi
   return to_float(high[0]) + to_float(high[panels.low()]);
 }
 
-View only_group(View weights) {
-  require(weights.shape.size() == 5 && weights.shape[0] == 1, "split weights have five axes and one group");
-  weights.shape.erase(weights.shape.begin());
-  weights.strides.erase(weights.strides.begin());
-  return weights;
-}
-
 class SplitWeights final : public Step {
  public:
   SplitWeights(const Target& target, const View& weights, const View& split, bool is_joined)
-      : weights_(only_group(weights)),
+      : weights_(nnpack::filters_of_one_group(weights)),
         packer_(target, weights, {true, is_joined}, *this),
         to_(checked_vector(split, size_with_flags(packer_.panels), StorageType::bfloat16)) {
     writes(split);

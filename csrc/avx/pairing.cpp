@@ -104,10 +104,7 @@ class BalancedPanel {
 class PairedWeights final : public Step {
  public:
   PairedWeights(const Target& target, const View& weights, const View& packed)
-      : filters_(View{weights.address,
-                      weights.type,
-                      {weights.shape.begin() + 1, weights.shape.end()},
-                      {weights.strides.begin() + 1, weights.strides.end()}}),
+      : filters_(nnpack::filters_of_one_group(weights)),
         panels_(target.gemm, filters_.batch, filters_.channels, 1),
         layout_(panels_),
         lanes_(target.kernels.lanes),
@@ -139,24 +136,26 @@ class PairedWeights final : public Step {
     const Range filters = panels_.columns(panel);
     const Index stride = panels_.stride(panel);
     const float* weights = packed + panels_.offset(0, panel);
-    std::vector<float> peaks(stride), totals(stride);
+    std::vector<float> peaks(stride), totals(stride), by_filter(stride);
     for (Index k = 0; k < panels_.depth; ++k) {
       for (Index j = 0; j < stride; ++j) {
         const float size = std::abs(weights[k * stride + j]);
         peaks[j] = std::max(peaks[j], size), totals[j] += size;
       }
     }
+    float* scales = packed + layout_.scales + filters.begin;
     bool is_direct = false;
     for (Index j = 0; j < filters.size() && !is_direct; ++j) {
       is_direct = !(totals[j] < 0x1p45f) ||
                   nnpack::is_designed_filter(context.data(filters_.address), filters_, filters.begin + j);
-      peaks[j] = inverse_or_zero(packed[layout_.scales + filters.begin + j] = power_of_two_below(peaks[j]));
+      scales[j] = power_of_two_below(peaks[j]);
+      by_filter[j] = inverse_or_zero(scales[j]);
     }
     packed[layout_.is_direct + panel] = is_direct;
     for (Index k = 0; k < panels_.depth; ++k) {
       float parts[4] = {};
       for (Index j = 0; j < stride && !is_direct; j += 4) {
-        for (Index i = 0; i < 4; ++i) parts[i] += std::abs(weights[k * stride + j + i]) * peaks[j + i];
+        for (Index i = 0; i < 4; ++i) parts[i] += std::abs(weights[k * stride + j + i]) * by_filter[j + i];
       }
       channel_sums[k] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
     }
@@ -229,8 +228,13 @@ void Pairing::run(const float* weights, Index panel, const GemmArgs& args, char*
     own.gemm.out += run.begin;
     own.gemm.rows = run.size();
     if (args.post_ops.addend) own.gemm.post_ops.addend += run.begin;
-    own.gemm.offsets = channels_.data(), own.gemm.b_step = round_up(args.columns, gemm_.instruction_set.lanes);
-    is_direct ? gemm_.run(own.gemm) : gemm_.paired->run(own);
+    if (is_direct) {
+      own.gemm.offsets = channels_.data();
+      own.gemm.b_step = round_up(args.columns, gemm_.instruction_set.lanes);
+      gemm_.run(own.gemm);
+    } else {
+      gemm_.paired->run(own);
+    }
   }
 }
 

@@ -138,6 +138,7 @@ __attribute__((noinline)) void multiply_tiles(const PairedArgs& paired, Range ro
   const bool has_low = args.post_ops.low > -infinity, has_high = args.post_ops.high < infinity;
   for (Index row = rows.begin; row < rows.end; row += Rows) {
     Tile<Rows, Vectors> tile;
+    // Reading the rows through Tile::for_each makes GCC spill sums, which costs a fifth.
     const auto for_each = [&](auto body) ANYCONV_INLINE_LAMBDA {
       ANYCONV_UNROLL
       for (int i = 0; i < Rows; ++i) {

@@ -53,6 +53,9 @@ enum class Verdict : std::uint8_t {
 bool judge_outputs(const TileMagnitudes& inputs, const TileMagnitudes& witnesses, Extent taps, Extent outputs,
                    Verdict* verdicts);
 
+// From grouped weights, which have five axes.
+Image filters_of_one_group(View weights);
+
 // Whether a filter has one sign or round weights, so that its user expects a direct sum's results. It is quick to
 // say no.
 bool is_designed_filter(const float* data, const Image& weights, Index filter);
