@@ -9,6 +9,9 @@
 namespace anyconv::avx {
 namespace {
 
+// A filter's scale leaves its terms before they are summed, so a large one would let ordinary terms underflow.
+constexpr float max_weight = 0x1p8f;
+
 float power_of_two_below(float value) { return value > 0 ? std::ldexp(1.0f, std::ilogb(value)) : 0; }
 float inverse_or_zero(float value) { return value != 0 ? 1 / value : 0; }
 
@@ -146,7 +149,7 @@ class PairedWeights final : public Step {
     float* scales = packed + layout_.scales + filters.begin;
     bool is_direct = false;
     for (Index j = 0; j < filters.size() && !is_direct; ++j) {
-      is_direct = !(totals[j] < 0x1p45f) ||
+      is_direct = std::isnan(totals[j]) || peaks[j] > max_weight ||
                   nnpack::is_designed_filter(context.data(filters_.address), filters_, filters.begin + j);
       scales[j] = power_of_two_below(peaks[j]);
       by_filter[j] = inverse_or_zero(scales[j]);

@@ -79,6 +79,15 @@ def test_every_output_is_well_within_the_bound(engine, kind):
 def test_channels_and_filters_may_each_have_their_own_scale(engine):
     channels, filters = 10 ** (2 * normal(2, 200)), 10 ** (2 * normal(3, 70, 1))
     weight, x = normal(0, 70, 200) * channels * filters, normal(1, 200, 30) / channels[:, None]
+    for each in weight, weight / abs(weight).max():  # large weights are summed directly
+        assert worst_error(multiply(engine, each, x), each, x) < 1e-5
+
+
+@pytest.mark.parametrize("factor", [30, 1e4, 1e10])
+def test_tiny_inputs_count_beside_a_channel_of_large_weights(engine, factor):
+    weight, x = normal(0, 70, 200), normal(1, 200, 30) * np.float32(1e-27)
+    weight[:, 0] *= factor
+    x[0] = 0
     assert worst_error(multiply(engine, weight, x), weight, x) < 1e-5
 
 
