@@ -130,6 +130,8 @@ class MatmulAmxOp(HostImplementation):
             return Refusal(f"needs a depth of {MIN_ROUNDED_DEPTH} or more, got {depth}")
         if kind is amx.Split and batch > 1:
             return Refusal("needs one matrix on the right in float32")
+        if refusal := amx.refusal_of_few_results(kind, node):
+            return refusal
         algorithm, is_static = kind(per_sample=batch > 1), surroundings.is_static(node.inputs[1])
         follower = surroundings.epilogue(node) if is_static else None
         seconds = amx.gemm_seconds(costs, algorithm, batch, rows, depth, columns, is_static)

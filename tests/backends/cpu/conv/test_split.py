@@ -5,7 +5,7 @@ import pytest
 
 import anyconv as ac
 from anyconv.backends.cpu import host_engine
-from anyconv.ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
+from anyconv.ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD, MATMUL
 from anyconv.ops.window import slide
 from backends.cpu.rig import claims, record, run_claim
 from differential import oracles
@@ -58,3 +58,15 @@ def test_it_is_the_default_where_it_wins_and_never_the_avx_backend(isa):
 
     assert algorithms(threads=2) == ["split bf16", "dot"]
     assert algorithms(threads=2, backend="avx") == ["gemm", "dot"]
+
+
+@pytest.mark.parametrize(("rows", "is_offered"), [(1, False), (31, False), (32, True)])
+def test_it_declines_a_layer_whose_few_results_could_all_cancel(isa, rows, is_offered):
+    x, weight, window = (
+        np.ones((1, 64, rows, 1), np.float32),
+        np.ones((1, 64, 1, 1), np.float32),
+        slide((rows, 1), (1, 1)),
+    )
+    convolution = record(CONV, x, weight, window=window, groups=1)
+    for node in convolution, record(MATMUL, x[..., 0].swapaxes(1, 2), weight[..., 0]):
+        assert any(claim.algorithm == "split bf16" for _, claim in claims(host_engine(isa=isa), node)) == is_offered

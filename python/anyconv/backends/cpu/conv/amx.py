@@ -34,6 +34,7 @@ from .prologue import with_prologue
 _TILE, _CHUNK = 16, 32  # rows and columns, and depth: bf16_tile in csrc/microkernels/gemm.h
 _MAX_JOINED = 256  # elements of a kernel row
 _MAX_SPLIT_GROUPS = 8  # each is a step of its own
+_MIN_SPLIT_RESULTS = 32
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,14 @@ def algorithm_for(costs: CostModel) -> type[Bf16] | None:
     return Bf16 if costs.uses_bf16 else Split if costs.splits else None
 
 
+def refusal_of_few_results(kind: type[Bf16], node: Node) -> Refusal | None:
+    """A split sum's error is relative to its terms. A few results may all cancel, and so miss the norm-wise bound."""
+    results = math.prod(node.output.shape)
+    if kind is Split and results < _MIN_SPLIT_RESULTS:
+        return Refusal(f"needs {_MIN_SPLIT_RESULTS} results or more in float32, got {results}")
+    return None
+
+
 def _charged(costs: CostModel, algorithm: Bf16, seconds: float, steps: int = 1) -> float:
     """Splitting rounds more than a direct sum, so it is charged enough to be chosen only where it clearly gains.
 
@@ -224,6 +233,8 @@ class Conv2dAmxOp(HostImplementation):
             return Refusal("needs groups of more than one channel")
         if kind is Split and shape.groups > _MAX_SPLIT_GROUPS:
             return Refusal(f"needs up to {_MAX_SPLIT_GROUPS} groups in float32, got {shape.groups}")
+        if refusal := refusal_of_few_results(kind, node):
+            return refusal
         algorithm, claim = _claim(costs, kind, node, surroundings)
         claim = with_prologue(claim, costs, algorithm, node, surroundings)
         stays_cached = 2 * algorithm.parts * shape.weights <= costs.cache_bytes // 2  # each band reads them all
