@@ -51,6 +51,7 @@ Bf16Conv<T>::Bf16Conv(const Target& target, const ConvDescriptor& conv, const st
     if (reads_in_place_) in_place_offsets_.push_back(chunk * bf16_tile::depth);
   }
   for (Index panel = 0; panel < panels_together_; ++panel) panel_offsets_.push_back(panels_.offset(0, panel));
+  band_ = task_scratch.reserve<Band>(1);
   staged_ = task_scratch.reserve<Bf16>(form.parts() * part_size_);
   prepared_ = task_scratch.reserve<char>(prologue_ ? band_size_ * input_.pixel_stride * size_of(input_.type) : 0);
   partial_sums_ = task_scratch.reserve<float>(slabs_ > 1 ? band_size_ * bf16_tile::width : 0);
@@ -62,7 +63,7 @@ Bf16Conv<T>::Bf16Conv(const Target& target, const ConvDescriptor& conv, const st
 // weights that each thread fetches, but all of them then stage the input, much of it from another core's cache.
 template <class T>
 void Bf16Conv<T>::plan_tasks(const Target& target, Index planes) {
-  constexpr Index together_bytes = 128 << 10, short_band = 512;
+  constexpr Index together_bytes = 128 << 10, short_band = 512, shortest_band = 3 * block, tasks_to_share = 4;
   constexpr double post_op_cycles = 300, bytes_per_cycle = 5;
   const Index tiles = divide_up(positions_of(0).size(), bf16_tile::rows), blocks = divide_up(tiles, 2);
   const Index computed_rows = round_up(positions_of(0).size(), std::min<Index>(gemm_.mr, bf16_tile::rows));
@@ -87,22 +88,41 @@ void Bf16Conv<T>::plan_tasks(const Target& target, Index planes) {
   }
 
   // Each band reads all the weights of its slice, so it is long unless those stay in cache. It also stages its halo
-  // again, for each plane of the kernel.
-  const bool are_cached = divide_up(count, slices_) * panel_bytes <= target.cache_bytes / 2;
-  const Index fitting = target.cache_bytes / (are_cached ? 4 : 2) / position_bytes;
-  const Index longest = are_cached ? std::min(fitting, std::max(short_band, 4 * planes * staging_.halo())) : fitting;
-  const Index sharers = threads / slices_;
+  // again, for each plane of the kernel. A thread with few turns gets more bands, or else shorter turns, to steal from.
+  const Index own_panels = divide_up(count, slices_), sharers = threads / slices_;
+  const Index each = std::clamp<Index>(tasks / target.threads, 1, tasks_to_share);
+  const Index together = std::clamp<Index>(together_bytes / panel_bytes, 1, count);
+  const bool are_cached = own_panels * panel_bytes <= target.cache_bytes / 2;
+  Index longest = target.cache_bytes / (are_cached ? 4 : 2) / position_bytes;
+  if (are_cached) {
+    const Index bands = divide_up(sharers * divide_up(each, divide_up(own_panels, together)), panels_.groups);
+    const Index length = std::clamp(divide_up(blocks, bands) * block, shortest_band, short_band);
+    longest = std::min(longest, std::max(length, 4 * planes * staging_.halo()));
+  }
   const Index wanted = round_up(divide_up(blocks, divide_up(std::max<Index>(longest, 1), block)), sharers);
   // Half a block is slower for its size, so bands end in one only where that shortens a thread's whole share.
   unit_ = divide_up(tiles, wanted) % 2 && (wanted == sharers || wanted > blocks) ? bf16_tile::rows : block;
   const Index units = divide_up(positions_of(0).size(), unit_);
   bands_ = std::min(wanted, units);
   band_size_ = divide_up(units, bands_) * unit_;
-  tasks_per_thread_ = divide_up(panels_.groups * slices_ * bands_, target.threads);
   if (band_size_ > block && panel_bytes > target.cache_bytes / 4)
     slabs_ = std::clamp<Index>(divide_up(panel_bytes, target.cache_bytes / 16), 1, panels_.steps());
-  panels_together_ = slabs_ > 1 ? 1 : std::clamp<Index>(together_bytes / panel_bytes, 1, count);
+  const Index own_bands = divide_up(panels_.groups * slices_ * bands_, target.threads);
+  panels_together_ = slabs_ > 1 ? 1 : std::min(together, divide_up(own_panels, divide_up(each, own_bands)));
+  turns_ = divide_up(own_panels, panels_together_);
+  tasks_per_thread_ = divide_up(this->tasks(), target.threads);
   longest_prefetch_ = target.cache_bytes / 4 / Index{sizeof(Bf16)};
+
+  // A thief has to stage the band too, unless it is its own. What the victim has left tells how slow that is.
+  const bool is_staged = panels_.groups * bands_ == 1 || (reads_in_place_ && !prologue_);
+  const double staging = is_staged ? 0 : block * position_bytes / bytes_per_cycle / (panels_together_ * block_cycles);
+  fewest_stolen_ = 1 + static_cast<Index>(staging * tasks_per_thread_ / (staging + tasks_per_thread_));
+}
+
+template <class T>
+auto Bf16Conv<T>::task_at(Index index) const -> Task {
+  const Index band = index / turns_, slice = band / bands_;
+  return {slice / slices_, band % bands_, index % turns_, Range{0, panels_.count()}.part(slice % slices_, slices_)};
 }
 
 template <class T>
@@ -113,24 +133,32 @@ Range Bf16Conv<T>::positions_of(Index set) const {
 }
 
 template <class T>
+Range Bf16Conv<T>::positions_of(const Task& task) const {
+  const Range all = positions_of(task.set), units = Range{0, divide_up(all.size(), unit_)}.part(task.band, bands_);
+  return {all.begin + units.begin * unit_, std::min(all.end, all.begin + units.end * unit_)};
+}
+
+template <class T>
 void Bf16Conv<T>::run(const Context& context) const {
-  context.team.for_each(tasks(), [&](Index task, char* scratch) {
-    const Index set = task / bands_ / slices_;
-    const Range all = positions_of(set), units = Range{0, divide_up(all.size(), unit_)}.part(task % bands_, bands_);
-    const Range positions{all.begin + units.begin * unit_, std::min(all.end, all.begin + units.end * unit_)};
-    const bool is_last = (task + 1) % tasks_per_thread_ == 0 && context.next;
-    const double place = (task + 1 - 0.5 * tasks_per_thread_) / tasks();
-    const Bytes afterwards = is_last ? context.next->opening(context, place) : Bytes{};
-    compute(context, Bf16GemmScope(gemm_), set, positions, panels_of(task), afterwards, scratch);
-  });
+  context.team.for_each_in_runs(
+      tasks(), fewest_stolen_, [&](Index index, std::optional<Index> previous, char* scratch) {
+        const Task task = task_at(index), last = task_at(previous.value_or(index));
+        Band* band = band_.in(scratch);
+        if (!previous || task.set != last.set || task.band != last.band)
+          band = new (band) Band(stage(context, task.set, positions_of(task), scratch));
+        const bool is_last = (index + 1) % tasks_per_thread_ == 0 && context.next;
+        const double place = (index + 1 - 0.5 * tasks_per_thread_) / tasks();
+        const Bytes afterwards = is_last ? context.next->opening(context, place) : Bytes{};
+        take_turn(context, Bf16GemmScope(gemm_), *band, task.panels, task.turn, afterwards, scratch);
+      });
 }
 
 template <class T>
 Bytes Bf16Conv<T>::opening(const Context& context, double place) const {
-  const Index task = static_cast<Index>(place * tasks());
-  const Range first = panels_of(task).block(0, panels_together_);
+  const Task task = task_at(static_cast<Index>(place * tasks()));
+  const Range first = task.panels.block(0, panels_together_);
   const Index size = std::min(first.size() * panels_.panel_size(), longest_prefetch_);
-  return bytes_of(context.data<Bf16>(*weights_) + panels_.offset(task / bands_ / slices_, first.begin), size);
+  return bytes_of(context.data<Bf16>(*weights_) + panels_.offset(task.set, first.begin), size);
 }
 
 template <class T>
@@ -139,8 +167,11 @@ void Bf16Conv<T>::compute_rows(const Context& context, Range rows, char* scratch
   const Range positions = staging_.positions_of({rows.begin * output_.image.width, rows.end * output_.image.width});
   const Bf16GemmScope gemm(gemm_);
   for (Index group = 0; group < panels_.groups; ++group) {
-    for (Index band = 0; band < divide_up(positions.size(), band_size_); ++band)
-      compute(context, gemm, group, positions.block(band, band_size_), {0, panels_.count()}, {}, scratch);
+    for (Index number = 0; number < divide_up(positions.size(), band_size_); ++number) {
+      const Band band = stage(context, group, positions.block(number, band_size_), scratch);
+      for (Index turn = 0; turn < divide_up(panels_.count(), panels_together_); ++turn)
+        take_turn(context, gemm, band, {0, panels_.count()}, turn, {}, scratch);
+    }
   }
 }
 
@@ -190,12 +221,10 @@ void Bf16Conv<T>::run_slabs(const Bf16GemmScope& gemm, const Bf16GemmArgs<T>& wh
 }
 
 template <class T>
-void Bf16Conv<T>::compute(const Context& context, const Bf16GemmScope& gemm, Index set, Range positions, Range panels,
-                          Bytes afterwards, char* scratch) const {
+auto Bf16Conv<T>::stage(const Context& context, Index set, Range positions, char* scratch) const -> Band {
   const Range pixels = staging_.pixels_of(positions);
-  if (pixels.size() == 0) return;
-  const Index group = per_sample_ ? 0 : set;
-  const Range channels = Range{0, x_.channels}.block(group, panels_.channels);
+  if (pixels.size() == 0) return {set, positions, pixels, {x_, nullptr}, true, {}};
+  const Range channels = Range{0, x_.channels}.block(per_sample_ ? 0 : set, panels_.channels);
   const Source x = read_input(context, pixels, scratch);
 
   Bf16GemmArgs<T> args{};
@@ -206,12 +235,12 @@ void Bf16Conv<T>::compute(const Context& context, const Bf16GemmScope& gemm, Ind
     args.a_stride = input_.pixel_stride;
     args.step_offsets = in_place_offsets_.data();
   } else {
-    const Stage stage{staged_.in(scratch), chunk_stride_, panels_.form.is_split ? part_size_ : 0};
-    is_finite = staging_.stage(x, {positions.begin, positions.end + staging_.halo()}, channels, stage, scratch);
-    args.a = stage.data;
+    const Stage to{staged_.in(scratch), chunk_stride_, panels_.form.is_split ? part_size_ : 0};
+    is_finite = staging_.stage(x, {positions.begin, positions.end + staging_.halo()}, channels, to, scratch);
+    args.a = to.data;
     args.a_stride = bf16_tile::depth;
     args.step_offsets = staged_offsets_.data();
-    args.a_low = stage.low;
+    args.a_low = to.low;
   }
 
   T** outputs = outputs_.in(scratch);
@@ -229,31 +258,35 @@ void Bf16Conv<T>::compute(const Context& context, const Bf16GemmScope& gemm, Ind
   args.short_steps = args.short_depth ? panels_.taps() : 0;
   args.panel_offsets = panel_offsets_.data();
   args.b_low = panels_.low();
+  return {set, positions, pixels, x, is_finite, args};
+}
 
-  const Bf16* weights = weights_ ? context.data<Bf16>(*weights_) + panels_.offset(set, 0) : nullptr;
-  for (Index turn = 0; turn < divide_up(panels.size(), panels_together_); ++turn) {
-    const Range own = panels.block(turn, panels_together_), next = panels.block(turn + 1, panels_together_);
-    const Range filters = panels_.columns(own);
-    args.b = weights + panels_.offset(0, own.begin);
-    args.column = group * panels_.filters + filters.begin;
-    args.columns = filters.size();
-    args.upcoming[0] = upcoming_weights(args.b, own, next, args.rows);
-    if (own.end == panels.end) {
-      const Range following{positions.end, positions.end + positions.size()};
-      args.upcoming[1] = afterwards.size
-                             ? afterwards
-                             : staging_.footprint({x_, context.data<char>(x_.address)}, following, channels.size());
-    }
-    const auto stride_if_filled = [&](const Image& image) {
-      const bool is_filled = image.evenly_spaced() && 2 * filters.size() > image.pixel_stride;
-      return is_filled && output_.residence >= Residence::shared_cache ? image.pixel_stride : 0;
-    };
-    args.out_stride = stride_if_filled(output_.image);
-    args.addend_stride = output_.residual() ? stride_if_filled(*output_.residual()) : 0;
-    slabs_ > 1 ? run_slabs(gemm, args, next.size() > 0, scratch) : gemm.run(args);
-    output_.interpret(context, pixels, {args.column, args.column + args.columns}, scratch);
+template <class T>
+void Bf16Conv<T>::take_turn(const Context& context, const Bf16GemmScope& gemm, const Band& band, Range panels,
+                            Index turn, Bytes afterwards, char* scratch) const {
+  const Range own = panels.block(turn, panels_together_), next = panels.block(turn + 1, panels_together_);
+  if (band.pixels.size() == 0 || own.size() <= 0) return;
+  const Range filters = panels_.columns(own);
+  Bf16GemmArgs<T> args = band.args;
+  args.b = weights_ ? context.data<Bf16>(*weights_) + panels_.offset(band.set, own.begin) : nullptr;
+  args.column = (per_sample_ ? 0 : band.set) * panels_.filters + filters.begin;
+  args.columns = filters.size();
+  args.upcoming[0] = upcoming_weights(args.b, own, next, args.rows);
+  if (own.end == panels.end) {
+    const Range following{band.positions.end, band.positions.end + args.rows};
+    args.upcoming[1] = afterwards.size
+                           ? afterwards
+                           : staging_.footprint({x_, context.data<char>(x_.address)}, following, panels_.channels);
   }
-  correct(context, x, pixels, panels, is_finite, scratch);
+  const auto stride_if_filled = [&](const Image& image) {
+    const bool is_filled = image.evenly_spaced() && 2 * filters.size() > image.pixel_stride;
+    return is_filled && output_.residence >= Residence::shared_cache ? image.pixel_stride : 0;
+  };
+  args.out_stride = stride_if_filled(output_.image);
+  args.addend_stride = output_.residual() ? stride_if_filled(*output_.residual()) : 0;
+  slabs_ > 1 ? run_slabs(gemm, args, next.size() > 0, scratch) : gemm.run(args);
+  output_.interpret(context, band.pixels, {args.column, args.column + args.columns}, scratch);
+  correct(context, band.x, band.pixels, own, band.is_finite, scratch);
 }
 
 template class Bf16Conv<float>;

@@ -1,6 +1,7 @@
 #include "runtime/team.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/thread_pool.h"
 
@@ -52,27 +53,59 @@ void Team::equip_workers() {
   for (Worker* worker : seat_.workers()) worker->scratch.reserve(*task_layout_);
 }
 
-void Team::distribute(Range tasks) {
+std::optional<Index> Team::Share::take_first() {
+  for (std::uint64_t ends = ends_.load(std::memory_order_relaxed);;) {
+    const Range left = unpacked(ends);
+    if (left.size() == 0) return {};
+    if (ends_.compare_exchange_weak(ends, packed({left.begin + 1, left.end}), std::memory_order_relaxed))
+      return left.begin;
+  }
+}
+
+std::optional<Range> Team::Share::take_back_half(Index fewest) {
+  for (std::uint64_t ends = ends_.load(std::memory_order_relaxed);;) {
+    const Range left = unpacked(ends);
+    if (left.size() < fewest) return {};
+    const Index middle = left.begin + left.size() / 2;
+    if (ends_.compare_exchange_weak(ends, packed({left.begin, middle}), std::memory_order_relaxed))
+      return Range{middle, left.end};
+  }
+}
+
+// Backwards, the shares hold the mirror images of their tasks.
+void Team::distribute(Range tasks, Index fewest) {
   const std::vector<Worker*>& workers = seat_.workers();
-  members_ = std::min(tasks.size(), size());
+  tasks_ = tasks, fewest_ = fewest, members_ = std::min(tasks.size(), size());
   if (static_cast<Index>(shares_.size()) < members_) shares_ = std::vector<Share>(size());
   for (Index member = 0; member < members_; ++member) {
     const Range share = tasks.part(member, members_);
-    shares_[member].next.store(share.begin, std::memory_order_relaxed);
-    shares_[member].begin = share.begin, shares_[member].end = share.end;
+    const Index mirror = tasks.begin + tasks.end;
+    shares_[member].assign(is_backwards_ ? Range{mirror - share.end, mirror - share.begin} : share);
   }
   for (Index member = 1; member < members_; ++member) workers[member - 1]->post(this, member);
   work(0, task_scratch_);
-  for (Index member = 1; member < members_; ++member) workers[member - 1]->collect(steals_work());
+  for (Index member = 1; member < members_; ++member) {
+    std::optional<Index> previous;
+    if (!workers[member - 1]->collect(steals_work())) run_share(member, previous, task_scratch_);
+  }
 }
 
 void Team::work(Index member, char* scratch) {
-  for (Index turn = 0; turn < (steals_work() ? members_ : 1); ++turn) {
-    Share& share = shares_[(member + turn) % members_];
-    while (share.next.load(std::memory_order_relaxed) < share.end) {
-      const Index index = share.next.fetch_add(1, std::memory_order_relaxed);
-      if (index < share.end) call_(closure_, is_backwards_ ? share.begin + share.end - 1 - index : index, scratch);
+  std::optional<Index> previous;
+  run_share(member, previous, scratch);
+  for (Index turn = 1; turn < members_ && steals_work(); ++turn) {
+    Share& victim = shares_[(member + turn) % members_];
+    for (Index fewest = fewest_; const std::optional<Range> stolen = victim.take_back_half(fewest); fewest = 1) {
+      shares_[member].assign(*stolen);
+      run_share(member, previous, scratch);
     }
+  }
+}
+
+void Team::run_share(Index member, std::optional<Index>& previous, char* scratch) {
+  while (const std::optional<Index> taken = shares_[member].take_first()) {
+    const Index index = is_backwards_ ? tasks_.begin + tasks_.end - 1 - *taken : *taken;
+    call_(closure_, index, std::exchange(previous, index), scratch);
   }
 }
 

@@ -44,10 +44,11 @@ void Worker::post(Team* team, Index member) {
   signal(posted);
 }
 
-void Worker::collect(bool may_withdraw) {
+bool Worker::collect(bool may_withdraw) {
   State expected = posted;
-  if (may_withdraw && state_ == posted && state_.compare_exchange_strong(expected, idle)) return;
+  if (may_withdraw && state_ == posted && state_.compare_exchange_strong(expected, idle)) return false;
   while (!spin_until([this] { return state_ == idle; })) std::this_thread::yield();
+  return true;
 }
 
 void Worker::signal(State state) {

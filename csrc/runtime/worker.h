@@ -12,7 +12,7 @@ namespace anyconv {
 
 class Team;
 
-// A team posts a job, and takes it back if the worker has not started by the time that all tasks are taken, so a worker
+// A team posts a job, and takes it back if the worker has not started by the time that the caller is done, so a worker
 // that is asleep or descheduled delays nobody. Only its present owner, a team or the pool, calls it.
 class Worker {
  public:
@@ -20,8 +20,8 @@ class Worker {
   ~Worker();
 
   void post(Team* team, Index member);
-  // Returns once the worker is no longer part of the posted job.
-  void collect(bool may_withdraw);
+  // Returns once the worker is no longer part of the posted job, and says whether it ever was.
+  bool collect(bool may_withdraw);
   // Between jobs it spins for a while. This sends it to sleep at once, until the next job.
   void park() { state_ = parked; }
   bool is_parked() const { return state_ == parked; }

@@ -196,6 +196,44 @@ void workers_without_a_core_do_not_spin(Rig&) {
   }
 }
 
+// The tasks that the caller runs, of 16, while the worker stalls in its first until the caller has reached `last`.
+std::vector<Index> beside_a_stalled_worker(Index fewest, Index last) {
+  ThreadPool pool(2, 0s);
+  Run run(pool, 2);
+  Meeting started(2), released(2);
+  const std::thread::id caller = std::this_thread::get_id();
+  std::vector<Index> order;
+  bool knows_previous = true;
+  run.for_each_in_runs(16, fewest, [&](Index task, std::optional<Index> previous, char*) {
+    if (task % 8 == 0) started.arrive();
+    if (task == 8 || task == last) released.arrive();
+    if (task == 8) std::this_thread::sleep_for(5ms);
+    if (std::this_thread::get_id() != caller) return;
+    knows_previous &= order.empty() ? !previous : previous == order.back();
+    order.push_back(task);
+  });
+  released.check();
+  require(knows_previous, "a task was told of another predecessor");
+  return order;
+}
+
+void thieves_take_back_halves(Rig&) {
+  require(beside_a_stalled_worker(7, 9) == std::vector<Index>{0, 1, 2, 3, 4, 5, 6, 7, 12, 13, 14, 15, 10, 11, 9},
+          "a stalled worker kept tasks, or lost them in another order");
+  require(beside_a_stalled_worker(8, 7).size() == 8, "a thief joined a share with too few tasks left");
+}
+
+void a_worker_that_never_starts_loses_no_task(Rig&) {
+  ThreadPool pool(4, 0s);
+  Run run(pool, 4);
+  for (int round = 0; round < 20; ++round) {
+    std::vector<Index> counts(13);
+    run.for_each_in_runs(13, 100, [&](Index task, std::optional<Index>, char*) { ++counts[task]; });
+    require(counts == std::vector<Index>(13, 1), "a task was lost or repeated");
+    std::this_thread::sleep_for(1ms);  // so that the workers fall asleep
+  }
+}
+
 // Two callers stay throughout, so with one more at work there are never over five workers.
 void teams_in_flux_run_each_task_once(Rig& rig) {
   constexpr Index callers = 5, rounds = 60, steps = 4, tasks = 13;
@@ -238,6 +276,8 @@ std::vector<Test> thread_pool_tests() {
           {"a vacant seat expires", 1, a_vacant_seat_expires},
           {"the odd core goes round", 1, the_odd_core_goes_round},
           {"workers without a core do not spin", 1, workers_without_a_core_do_not_spin},
+          {"thieves take back halves", 1, thieves_take_back_halves},
+          {"a worker that never starts loses no task", 1, a_worker_that_never_starts_loses_no_task},
           {"teams in flux run each task once", 3, teams_in_flux_run_each_task_once}};
 }
 
