@@ -32,7 +32,8 @@ class Core:
 
 # Measured on Ice Lake. AVX-512 lowers the clock, and one core fetches little of what the socket could deliver.
 # VDPBF16PS gains nothing on Intel, which issues one in the time of two FMAs.
-_XEON = Core({"avx512_f32": 22, "avx512_bf16": 22}, 8e9, 14e9, cores_that_saturate_memory=12, has_mesh=True)
+# AMX's is the mean of a core's time alone and beside a busy hyperthread. The first alone would cost a shared host more.
+_XEON = Core({"avx512_f32": 22, "avx512_bf16": 22, "amx": 150}, 8e9, 14e9, cores_that_saturate_memory=12, has_mesh=True)
 _XEON_MODELS = {0x55, 0x6A, 0x6C, 0x8F, 0xCF, 0xAD, 0xAE}  # from Skylake to Granite Rapids
 _OTHER_INTEL = Core({"avx512_bf16": 32})
 _ZEN_1 = Core({"avx2_f32": 8})  # 128-bit units
