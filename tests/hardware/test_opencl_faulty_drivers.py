@@ -118,6 +118,15 @@ def test_a_miscompiled_fused_kernel_gives_way_to_its_parts(device, corrupt):
     assert WRONG in first.refused["libdnn/gemm + depthwise"]
 
 
+@pytest.mark.parametrize(("old", "new"), [("", ""), ("lane = 1; lane < lanes", "lane = 2; lane < lanes")])
+def test_a_miscompiled_gate_gives_way_to_its_parts(device, corrupt, old, new):
+    corrupt("libdnn/squeeze_excite.cl", old=old, new=new)
+    gate = ac.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 3, 1), nn.SiLU(), nn.Conv2d(3, 8, 1), nn.Sigmoid())
+    session = ac.Session(gate, restarted(device, gpu=True)[0])
+    assert_close(session.run(X), ac.Session(gate).run(X), 1e-5)
+    assert any(row.algorithm == "squeeze-and-excite" for row in session.explain(X)) == (old == new)
+
+
 def test_a_fault_under_one_define_spares_the_other_programs(device, corrupt):
     corrupt("libdnn/gemm.cl", spoiling_stores("VECTOR == 1"))
     layers = ac.Sequential(convolution(), nn.Conv2d(16, 7, 3))

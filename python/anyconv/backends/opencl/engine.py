@@ -21,6 +21,7 @@ from ..storage_types import is_reduced
 from .libdnn.convolution import Conv2dLibDNNOp, takes_prologue
 from .libdnn.matmul import MatmulLibDNNOp
 from .libdnn.packing import merged_packs
+from .libdnn.squeeze_excite import SqueezeExciteLibDNNOp
 from .ops.attention import AttentionLibDNNOp, AttentionOpenCLOp
 from .ops.convolution import Conv2dOpenCLOp
 from .ops.copy import strided_copy
@@ -61,7 +62,7 @@ _IMPLEMENTATIONS: dict[Primitive, Sequence[Callable[[Limits], Implementation]]] 
     **dict.fromkeys(ATTENTIONS, (AttentionLibDNNOp, AttentionOpenCLOp)),
     MOMENTS: (MomentsOpenCLOp,),
     NORMALIZE: (LayerNormOpenCLOp,),
-    primitives.MAP: (MapOpenCLOp,),
+    primitives.MAP: (SqueezeExciteLibDNNOp, MapOpenCLOp),
     CAST: (ByteCastOpenCLOp,),
     primitives.RESAMPLE: (ResampleOpenCLOp,),
     primitives.GATHER: (IndexingOpenCLOp,),

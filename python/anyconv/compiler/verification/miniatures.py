@@ -35,13 +35,15 @@ class Miniature(NamedTuple):
 
 def _claimed(nodes: Sequence[Node]) -> Node:
     """The first, but for a prologue."""
-    return next((node for node in nodes if node.op is not MAP), nodes[0])
+    return next((node for node in nodes if node.op is not MAP or node.attrs["program"].axes), nodes[0])
 
 
 def miniatures(nodes: Sequence[Node], static: Container[Edge]) -> Iterator[Miniature]:
     """Of a node and those that its claim fuses: first at a test's size, then ever more like the job itself."""
     most_elements, most_flops = _cost(nodes)
-    for scale in (_Scale(grows=True), _Scale(), _Scale(keeps_channels=True), None):
+    # A reduction that takes in convolutions does so only where they are small.
+    scales = () if _claimed(nodes).op is MAP else (_Scale(grows=True), _Scale(), _Scale(keeps_channels=True))
+    for scale in (*scales, None):
         miniature = _resized(nodes, static, scale)
         if miniature is not None:
             elements, flops = _cost(miniature.graph.nodes)

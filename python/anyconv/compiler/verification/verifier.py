@@ -38,6 +38,10 @@ DRIVER_FAULT = "with this driver,"  # how the reason for such a refusal begins
 _LONGEST_REASON = 240  # characters in `explain`; a compiler's log can be pages
 
 
+def _has_own_test(node: Node) -> bool:
+    return node.op in (MATMUL, *ATTENTIONS) or "window" in node.attrs
+
+
 class _Recording:
     """A `Builder` in front of the plan's, which notes the views that a claim is given and the steps that it adds."""
 
@@ -83,7 +87,7 @@ class Verification:
             if choice.engine.verifier:
                 recordings = self._recordings.setdefault(choice.engine, [])
                 self._ops.setdefault(choice.engine, {MAP}).add(choice.node.op)  # a conversion is a MAP too
-                if choice.node.op in (MATMUL, *ATTENTIONS) or "window" in choice.node.attrs:
+                if any(map(_has_own_test, (choice.node, *choice.claim.absorbed))):
                     recordings.append(_Recording(choice))
                     watched[node] = replace(choice, claim=replace(choice.claim, emit=recordings[-1].emit))
         return watched

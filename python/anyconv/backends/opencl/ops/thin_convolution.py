@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from ....graph import Node
 from ....ops.primitives import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD, Instruction, Program, Result
+from ....ops.window import Window
 from ... import Builder, Claim, Layout, Surroundings, View
 from ..implementation import OpenCLOp
 from ..runtime.limits import LAUNCH_SECONDS
@@ -24,6 +25,11 @@ _X, _Y, _WEIGHT = (0, 2), (0, 1), (1, 2)
 _AXES = {CONV: (_X, _WEIGHT, _Y), CONV_INPUT_GRAD: (_Y, _WEIGHT, _X), CONV_WEIGHT_GRAD: (_X, _Y, _WEIGHT)}
 
 
+def is_thin(node: Node) -> bool:
+    window: Window = node.attrs["window"]
+    return window.is_pointwise and window.input == (1, 1) and node.attrs["groups"] == 1
+
+
 def _spread(view: View, axes: tuple[int, int]) -> View:
     """A view that broadcasts to (rows, columns, 1, 1), on these two of the three axes."""
     lead = 4 - len(view.shape)
@@ -34,9 +40,9 @@ def _spread(view: View, axes: tuple[int, int]) -> View:
 
 class ThinConvolutionOpenCLOp(OpenCLOp):
     def offers(self, node: Node, surroundings: Surroundings) -> Sequence[Claim]:
-        window, weight = node.attrs["window"], node.output if node.op is CONV_WEIGHT_GRAD else node.inputs[1]
-        is_thin = window.is_pointwise and window.input == (1, 1) and node.attrs["groups"] == 1
-        if not (self.limits.gpu and is_thin) or node.inputs[0].shape[0] * math.prod(weight.shape) > _MOST_PRODUCTS:
+        weight = node.output if node.op is CONV_WEIGHT_GRAD else node.inputs[1]
+        products = node.inputs[0].shape[0] * math.prod(weight.shape)
+        if not (self.limits.gpu and is_thin(node)) or products > _MOST_PRODUCTS:
             return []
         follower = None if node.op is CONV_WEIGHT_GRAD else surroundings.epilogue(node)
         emit = functools.partial(self._emit, node=node, follower=follower)
