@@ -119,6 +119,24 @@ def test_it_is_a_part_like_any_other_and_keeps_its_layers_names():
     assert [(row.name, row.parameters) for row in model.summary(x.shape)][:2] == [("0.conv", 108), ("0.norm", 8)]
 
 
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.conv = nn.Embedding(10, 16), nn.Conv1d(16, 32, 3)
+
+    def forward(self, gains, ids):
+        return self.conv(self.embedding(ids + 1).transpose(1, 2) * gains[:, None])
+
+
+def test_an_input_that_must_be_integers_is_saved_and_quantized_so(tmp_path):
+    module, gains, ids = Tokens().eval(), normal(32, 12), np.random.default_rng(0).integers(0, 9, (32, 12))
+    expected = module(torch.from_numpy(gains), torch.from_numpy(ids)).detach().numpy()
+    ac.save(module, tmp_path / "net.onnx", input_shapes=[("batch", "length")] * 2)
+    peer = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    assert_close(peer.run(None, {"gains": gains, "ids": ids})[0], expected)
+    assert_close(ac.Session(ac.quantize(module, (gains, ids))).run(gains, ids), expected, 0.05)
+
+
 def test_it_is_saved_as_onnx_with_dynamic_axes(tmp_path):
     module, x = Net(lambda m, x: flat(m, F.pad(x[:, [3, 2, 1, 0]], (0, 1)))), normal(3, 3, 7, 5)
     ac.save(module, tmp_path / "net.onnx", input_shapes=[("batch", 3, "height", "width")])

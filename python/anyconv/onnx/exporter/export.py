@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
 
-from ...errors import ModelError
+from ...errors import ModelError, ShapeError
 from ...graph import FLOAT, INT, DType, State
 from ...graph.arrays import computed_type
 from ...layers.base.layer import Layer
@@ -18,6 +20,8 @@ from ..importer.model import OnnxModel
 from ..network import Call, Network
 from . import probes
 from .writer import write
+
+_MOST_CHOICES = 15  # all among four inputs
 
 
 def export(
@@ -40,8 +44,9 @@ def network_of(model: Layer, input_shapes: Any, output_names: Sequence[str] | No
     else:
         inputs = _inputs(model, input_shapes)
         traced = model._with_free_sizes(inputs) if isinstance(model, OnnxModel) else model
-        network = replace(probes.record(traced, inputs), least_opset=_least_opset(model))
         typed = {port.name for port in model._input_ports() if port.dtype is not None}
+        network, inputs = _recorded(traced, inputs, typed)
+        network = replace(network, least_opset=_least_opset(model))
         ids = _holding_ids(network)
         inputs = tuple(
             replace(port, dtype=INT) if port.name not in typed and own.name in ids else port
@@ -50,6 +55,20 @@ def network_of(model: Layer, input_shapes: Any, output_names: Sequence[str] | No
     if isinstance(model, OnnxModel):
         network = replace(network, header=model._network.header)
     return _with_ports(network, inputs, _outputs(network.outputs, declared, output_names))
+
+
+def _recorded(model: Layer, inputs: tuple[Port, ...], typed: Container[str]) -> tuple[Network, tuple[Port, ...]]:
+    """Inputs that are not `typed` are float32, but for the fewest that the model takes only as integers."""
+    try:
+        return probes.record(model, inputs), inputs
+    except ShapeError:
+        untyped = [port.name for port in inputs if port.name not in typed]
+        choices = (names for count in range(len(untyped)) for names in combinations(untyped, count + 1))
+        for integers in islice(choices, _MOST_CHOICES):
+            ports = tuple(replace(port, dtype=INT) if port.name in integers else port for port in inputs)
+            with suppress(*probes.REFUSALS):
+                return probes.record(model, ports), ports
+        raise
 
 
 def _with_each_state_once(network: Network) -> Network:

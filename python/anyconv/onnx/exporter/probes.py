@@ -15,7 +15,8 @@ from itertools import zip_longest
 import numpy as np
 
 from ...errors import ShapeError
-from ...graph import Constant, Edge, Origin, Shape
+from ...graph import FLOAT, Constant, Edge, Origin, Shape, Spec
+from ...graph.arrays import edge_type
 from ...layers.base.layer import Layer
 from ...layers.base.ports import Port
 from ..network import Call, Network
@@ -27,7 +28,7 @@ Sizes = Mapping[str, int]  # by the name of a dynamic axis
 # Where to start, for any axis but the batch. Between them they suit the usual strides, and lower and upper limits.
 _STARTS = (64, 224, 256, 240, 1024, 28, 8, 2)
 # What a model raises for a size that it does not take, whether through anyconv or by a check of its own.
-_REFUSALS = (ValueError, AssertionError, ArithmeticError, LookupError, RuntimeError)
+REFUSALS = (ValueError, AssertionError, ArithmeticError, LookupError, RuntimeError)
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def record(model: Layer, ports: Sequence[Port]) -> Network:
     prober = _Prober(model, ports)
     first, *others = probes = prober.spread() if prober.names else [prober.probe({})]
     # An ordinary trace refuses Python's own random numbers and the like, of which a file would keep one draw.
-    model._traces.get(model, model._signature.specs_for(prober.shapes(first.sizes)), training=False)
+    types = (FLOAT if port.dtype is None else edge_type(port.dtype) for port in ports)
+    model._traces.get(model, tuple(map(Spec, prober.shapes(first.sizes), types)), training=False)
     if not others:
         return first.network
     for other in others:
@@ -87,7 +89,7 @@ class _Prober:
                 for sizes in (start, *doubled, {name: 3 * start[name] for name in start}):
                     probes.append(self.probe(sizes))
                 break
-            except _REFUSALS as error:
+            except REFUSALS as error:
                 if isinstance(error, NotImplementedError):
                     raise
                 failures.append((len(probes), sizes, error))
@@ -104,7 +106,7 @@ class _Prober:
         awkward += [{name: max(start[name] // parts, 1) for name in start} for parts in (2, 8)]
         for sizes in awkward:
             if all(sizes != probe.sizes for probe in probes):
-                with suppress(*_REFUSALS):
+                with suppress(*REFUSALS):
                     probes.append(self.probe(sizes))
         return probes
 
@@ -124,7 +126,7 @@ class _Prober:
         recorder = Recorder(self.model, self.ports, comparison)
         try:
             network = recorder.run(self.shapes(usual.sizes))
-        except _REFUSALS:
+        except REFUSALS:
             return recorder.computed_since_contrary
         return _first_difference(usual, _Probe(usual.sizes, recorder, network)) is not None
 
