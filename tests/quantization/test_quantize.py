@@ -185,6 +185,15 @@ def test_the_report_leaves_out_infinite_outputs():
     assert quantized.report.errors == {"y": pytest.approx(moved, rel=0.02)}
 
 
+def scaled(*factors):
+    return images(len(factors)) * np.array(factors, np.float32)[:, None, None, None]
+
+
+@pytest.mark.parametrize("factors", [[1e-3] * 6 + [1] * 4, [0] * 9 + [1], 4.0 ** np.arange(10), [1] * 9 + [1e-4]])
+def test_quiet_samples_beside_loud_ones_are_typical_data(factors):
+    assert ac.quantize(small(), scaled(*factors)).report.samples == 10
+
+
 def with_nan():
     x = images(40)
     x[37, 1, 2, 3] = np.nan
@@ -203,7 +212,11 @@ def with_nan():
         (images(4).transpose(0, 2, 3, 1), "does not fit the model.*3 input channels"),
         ([images(1), images(1)[:, :2]], "does not fit the model.*3 input channels"),
         (list(images(4)), "also those in a list, are batches"),
+        ((images(4), np.arange(4)), "has 2 arrays. It needs no labels"),
         ((images(4), images(3)), "as many samples"),
+        (scaled(255, 1, 1, 1), "in 1 of 4 samples"),
+        (scaled(*[1] * 36, 255, 255, 1e5, 255), "in 1 of 40 samples"),
+        (scaled(*[1] * 36, *[255] * 4), "in 4 of 40 samples"),
         (np.zeros_like(images(4)), "one value throughout"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -31,7 +31,7 @@ from .probe import Sample
 from .qdq import with_matmuls, with_qdq
 from .ranges import choose_grids
 from .report import Report, compare
-from .samples import in_batches, read_samples, require_variety
+from .samples import in_batches, read_samples, require_one_scale, require_variety
 from .scheme import Scheme
 from .sensitivity import leave_in_float, measure_errors
 from .statistics import gather
@@ -52,6 +52,7 @@ def quantize(model: Any, calibration: Any, *, threads: int | None = None) -> Qua
     samples = in_batches(singles, layer._signature)
     network, trace = _traced(layer, samples)
     require_variety(singles)
+    require_one_scale(singles)
     placement = Runner(layer, settings=settings).placement
 
     tensors = {name: edge for (_, name), edge in trace.tape.named.items() if not isinstance(edge, Deferred)}

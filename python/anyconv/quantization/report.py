@@ -24,7 +24,8 @@ class Report:
     float_layers: Mapping[str, str]  # with the reason for each
 
     def __str__(self) -> str:
-        lines = [f"{self.int8_share:.1%} of the multiplications are in int8. On {self.samples} calibration samples:"]
+        samples = f"{self.samples} calibration sample{'s' * (self.samples > 1)}"
+        lines = [f"{self.int8_share:.1%} of the multiplications are in int8. On {samples}:"]
         lines += [f'  "{name}" moved by {error:.1%} of its standard deviation' for name, error in self.errors.items()]
         if self.agreement is not None:
             lines.append(f"  the top class is unchanged for {self.agreement:.1%}")

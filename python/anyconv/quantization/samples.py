@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from .probe import Sample
 
 MOST_SAMPLES = 128
 _CHECKED_ROWS = 16  # at a time, since an array may be mapped from a file larger than the memory
+_OUTLIER_SHARE, _OUTLIER_RATIO = 0.1, 32  # which leaves the other samples three bits of eight
 _FORMS = "It is an array (a tuple of them for several inputs), an ac.data set, or an iterable of batches, x or (x, y)."
 
 
@@ -45,6 +47,19 @@ def require_variety(samples: list[Sample]) -> None:
     """Ranges from a placeholder, such as zeros, would ruin the model, and the report on it would not tell."""
     if all((x == first.flat[0]).all() for sample in samples for x, first in zip(sample, samples[0], strict=True)):
         raise ShapeError("The calibration data has one value throughout, so it shows no ranges. Give typical inputs.")
+
+
+def require_one_scale(samples: list[Sample]) -> None:
+    """A few samples that were never normalized would set all ranges, and outweigh the others in the report."""
+    for arrays in zip(*samples, strict=True):
+        peaks = sorted((float(np.abs(x).max()) for x in arrays if x.dtype.kind == "f"), reverse=True)
+        for count in range(1, min(math.ceil(len(peaks) * _OUTLIER_SHARE), len(peaks) // 2 - 1) + 1):
+            if 0 < _OUTLIER_RATIO * peaks[count] < peaks[count - 1]:
+                raise ShapeError(
+                    f"The calibration data has values up to {peaks[0]:.3g} in {count} of {len(peaks)} samples, and up "
+                    f"to {peaks[count]:.3g} in the others. int8 cannot serve both. Prepare all samples alike, or leave "
+                    "those out."
+                )
 
 
 def in_batches(samples: list[Sample], signature: Signature) -> list[Sample]:
@@ -83,6 +98,11 @@ def _checked(batch: Any, signature: Signature, first: int) -> list[Array]:
     if not arrays or any(not x.ndim or len(x) != len(arrays[0]) for x in arrays):
         shapes = ", ".join(str(x.shape) for x in arrays) or "no array"
         raise ShapeError(f"The calibration data needs as many samples on each first axis, got {shapes}. {_FORMS}")
+    if len(arrays) > len(signature.ports) and not signature.takes_more:
+        raise ShapeError(
+            f"{signature.owner} takes the inputs {list(signature.names())}, and the calibration data has {len(arrays)} "
+            "arrays. It needs no labels."
+        )
     for x in arrays:
         if len(x) and not x.size:
             raise ShapeError(f"The calibration samples are empty: their shape is {x.shape}.")
