@@ -192,7 +192,7 @@ def _charged(costs: CostModel, algorithm: Bf16, seconds: float, steps: int = 1) 
 
     Some networks amplify a layer's error a hundredfold. That is not worth a few microseconds.
     """
-    return 1.15 * seconds + costs.seconds(steps * 50_000) if isinstance(algorithm, Split) else seconds + steps * 1e-6
+    return 1.15 * seconds + costs.seconds(steps * 200_000) if isinstance(algorithm, Split) else seconds + steps * 1e-6
 
 
 def gemm_seconds(
