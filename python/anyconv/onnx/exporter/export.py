@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ModelError, ShapeError
+from ...errors import ModelError, ShapeError, UnsupportedError
 from ...graph import FLOAT, INT, DType, State
 from ...graph.arrays import computed_type
 from ...layers.base.layer import Layer
@@ -61,7 +61,7 @@ def _recorded(model: Layer, inputs: tuple[Port, ...], typed: Container[str]) -> 
     """Inputs that are not `typed` are float32, but for the fewest that the model takes only as integers."""
     try:
         return probes.record(model, inputs), inputs
-    except ShapeError:
+    except (ShapeError, UnsupportedError):
         untyped = [port.name for port in inputs if port.name not in typed]
         choices = (names for count in range(len(untyped)) for names in combinations(untyped, count + 1))
         for integers in islice(choices, _MOST_CHOICES):

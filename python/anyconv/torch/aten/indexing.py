@@ -35,7 +35,7 @@ enter(
 def _embedding(
     weight: Edge, ids: Edge, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Edge:
-    require(not by_frequency and not sparse)
+    require(ids.dtype == INT and not by_frequency and not sparse)  # older fake tensors let float ids pass
     return ops.embedding(ids, weight, None if padding_idx == -1 else padding_idx)
 
 
