@@ -131,8 +131,8 @@ class Joining(ac.Layer):
 
 def test_a_sum_may_go_into_a_concatenation(device):
     model, x = Joining(lambda features, _: features.sum(1, keepdim=True), 1), normal(1, 32, 12, 12)
-    found, expected = (ac.Session(model, device, precision=precision).run(x) for precision in ("bf16", "fp32"))
-    assert 1e-4 < error(found, expected) < 1e-2
+    found = ac.Session(model, device, precision="bf16", backend="amx").run(x)  # or Winograd might win, in float32
+    assert 1e-4 < error(found, ac.Session(model, device).run(x)) < 1e-2
 
 
 def test_an_output_that_goes_into_a_concatenation_is_not_rounded(device):

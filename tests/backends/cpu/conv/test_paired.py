@@ -12,6 +12,7 @@ from anyconv.ops.primitives import CONV
 from anyconv.ops.window import slide
 from backends import guard_cases
 from backends.cpu.rig import claims, record, run_claim
+from placements import HostWith
 
 SIZES = [((2, 115, 9, 10), 70, 1), ((2, 1200, 7, 9), 19, 1)]  # the image, the filters and their side
 
@@ -141,9 +142,10 @@ def test_equal_filters_give_equal_bits(engine):
 
 @pytest.mark.parametrize(("speed_up", "expected"), [(1.35, "paired gemm"), (0.75, "gemm")])
 def test_it_is_the_default_where_the_core_has_adders_to_spare(monkeypatch, speed_up, expected):
-    costs = host_engine(threads=2).costs
+    isa = host_engine().costs.gemm.instruction_set.name  # without AMX
+    costs = host_engine(threads=2, isa=isa).costs
     monkeypatch.setattr(costs, "core", replace(costs.core, paired_speed_ups={costs.gemm.name: speed_up}))
     model = ac.Sequential(ac.layers.Conv2d(240, 256, 1), ac.layers.Flatten(2), ac.layers.Linear(196, 300))
-    session, x = ac.Session(model, threads=2, backend="avx"), normal(0, 1, 240, 14, 14)
+    session, x = ac.Session(model, HostWith(isa), threads=2), normal(0, 1, 240, 14, 14)
     assert [row.algorithm for row in session.explain(x) if row.op in ("conv", "matmul")] == [expected] * 2
     np.testing.assert_allclose(session.run(x), ac.Session(model, backend="tinycnn").run(x), atol=1e-5)
