@@ -108,6 +108,7 @@ class Claim:
     prologue: Node | None = None  # if given, `emit` reads this node's inputs in place of its output
     types: Container[StorageType] = ()  # that `emit` can read and write, besides each edge's exact one
     needs_dense_weights: bool = False  # to be as fast as its estimate
+    rounds_more: bool = False  # than its rivals, by an order of magnitude
 
     @property
     def absorbed(self) -> tuple[Node, ...]:

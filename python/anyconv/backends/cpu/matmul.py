@@ -135,8 +135,5 @@ class MatmulAmxOp(HostImplementation):
         algorithm, is_static = kind(per_sample=batch > 1), surroundings.is_static(node.inputs[1])
         follower = surroundings.epilogue(node) if is_static else None
         seconds = amx.gemm_seconds(costs, algorithm, batch, rows, depth, columns, is_static)
-        return [
-            Claim(
-                kind.name, seconds, partial(_emit_bf16, costs, algorithm, node, follower), follower, types=costs.types
-            )
-        ]
+        emit = partial(_emit_bf16, costs, algorithm, node, follower)
+        return [Claim(kind.name, seconds, emit, follower, types=costs.types, rounds_more=kind is amx.Split)]

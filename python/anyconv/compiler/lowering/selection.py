@@ -17,6 +17,7 @@ from .. import tuning_files
 from .surroundings import GraphSurroundings
 
 CONVOLUTIONS = (CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD)
+_LEAST_GAIN = 0.05  # of a plan's time, for which it takes the claims that round more
 
 Faults = Mapping[tuple[Node, Engine, str], str]  # why a `Choice.family` must not compute a node on an engine
 
@@ -77,12 +78,14 @@ class Choice:
         return re.sub(r" (split )?\d\S*", "", self.name)
 
 
+@dataclass
 class _Selector:
-    def __init__(
-        self, surroundings: GraphSurroundings, placement: Placement, faults: Faults, sparse: Container[Node]
-    ) -> None:
-        self.surroundings, self.placement, self.faults, self.sparse = surroundings, placement, faults, sparse
-        self.engines: dict[Target, tuple[Engine, Mapping[str, str]]] = {}  # each with its tuned winners
+    surroundings: GraphSurroundings
+    placement: Placement
+    faults: Faults
+    sparse: Container[Node]
+    avoids_rounding: bool
+    engines: dict[Target, tuple[Engine, Mapping[str, str]]] = field(default_factory=dict)  # with their tuned winners
 
     def choose(self, node: Node) -> tuple[Choice, bool]:
         """The choice, and whether the node's pin decided it."""
@@ -135,7 +138,10 @@ class _Selector:
                 continue
             is_tuned = winners and node.op is not MAP
             winner = winners.get(tuning_files.key_for(node, self.surroundings.is_static)) if is_tuned else None
-            best = min(choices, key=lambda choice: (choice.name != winner, choice.claim.seconds))
+            best = min(
+                choices,
+                key=lambda it: (it.name != winner, self.avoids_rounding and it.claim.rounds_more, it.claim.seconds),
+            )
             return Choice(node, engine, best.backend, best.claim, refused, choices)
         return None
 
@@ -162,6 +168,17 @@ def _reasons(refused: Mapping[str, str]) -> str:
     return " ".join(f"{backend.upper()} declines: {reason}." for backend, reason in refused.items())
 
 
+def _rounds_for_little(choices: Collection[Choice]) -> bool:
+    """A network can amplify one layer's error a hundredfold, so what that buys is judged for the whole plan."""
+    gains = [
+        min(exact) - choice.claim.seconds
+        for choice in choices
+        if choice.claim.rounds_more
+        and (exact := [rival.claim.seconds for rival in choice.rivals if not rival.claim.rounds_more])
+    ]
+    return bool(gains) and sum(gains) < _LEAST_GAIN * sum(choice.claim.seconds for choice in choices)
+
+
 def select(
     graph: Graph,
     static: Container[Edge],
@@ -173,7 +190,15 @@ def select(
 
     A pin binds each of its layer's nodes for which the backend has kernels, and must bind at least one.
     """
-    selector = _Selector(GraphSurroundings(graph, static, set()), placement, faults or {}, sparse)
+    for avoids_rounding in False, True:
+        surroundings = GraphSurroundings(graph, static, set())
+        choices = _select(graph, _Selector(surroundings, placement, faults or {}, sparse, avoids_rounding))
+        if not _rounds_for_little(choices.values()):
+            break
+    return choices
+
+
+def _select(graph: Graph, selector: _Selector) -> dict[Node, Choice]:
     choices: dict[Node, Choice] = {}
     unbound: dict[Pin, Node | None] = {}
     for node in graph.nodes:

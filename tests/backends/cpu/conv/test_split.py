@@ -60,6 +60,18 @@ def test_it_is_the_default_where_it_wins_and_never_the_avx_backend(isa):
     assert algorithms(threads=2, backend="avx") == ["gemm", "dot"]
 
 
+def test_a_plan_rounds_no_layer_for_a_small_share_of_its_time(isa):
+    x, nn = np.zeros((1, 256, 14, 14), np.float32), ac.layers
+    model = ac.Sequential(nn.Conv2d(256, 256, 1), nn.Upsample(scale_factor=32), nn.Conv2d(256, 256, 7, groups=256))
+
+    def first_algorithm(model, **options):
+        rows = ac.Session(model, HostWith(isa), threads=2, **options).explain(x)
+        return next(row.algorithm for row in rows if row.op == "conv")
+
+    assert first_algorithm(model[0]) == first_algorithm(model, backend="amx") == "split bf16"
+    assert first_algorithm(model).endswith("gemm")
+
+
 @pytest.mark.parametrize(("rows", "is_offered"), [(1, False), (31, False), (32, True)])
 def test_it_declines_a_layer_whose_few_results_could_all_cancel(isa, rows, is_offered):
     x, weight, window = (

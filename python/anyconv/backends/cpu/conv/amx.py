@@ -188,11 +188,8 @@ def refusal_of_few_results(kind: type[Bf16], node: Node) -> Refusal | None:
 
 
 def _charged(costs: CostModel, algorithm: Bf16, seconds: float, steps: int = 1) -> float:
-    """Splitting rounds more than a direct sum, so it is charged enough to be chosen only where it clearly gains.
-
-    Some networks amplify a layer's error a hundredfold. That is not worth a few microseconds.
-    """
-    return 1.15 * seconds + costs.seconds(steps * 200_000) if isinstance(algorithm, Split) else seconds + steps * 1e-6
+    """Splitting rounds more than a direct sum, so it is charged enough to be chosen only where it clearly gains."""
+    return 1.15 * seconds + costs.seconds(steps * 50_000) if isinstance(algorithm, Split) else seconds + steps * 1e-6
 
 
 def gemm_seconds(
@@ -236,7 +233,7 @@ class Conv2dAmxOp(HostImplementation):
         if refusal := refusal_of_few_results(kind, node):
             return refusal
         algorithm, claim = _claim(costs, kind, node, surroundings)
-        claim = with_prologue(claim, costs, algorithm, node, surroundings)
+        claim = with_prologue(replace(claim, rounds_more=kind is Split), costs, algorithm, node, surroundings)
         stays_cached = 2 * algorithm.parts * shape.weights <= costs.cache_bytes // 2  # each band reads them all
         if not stays_cached or (not algorithm.takes_groups and shape.groups > 1):
             return [claim]
