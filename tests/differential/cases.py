@@ -18,6 +18,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 
 import anyconv as ac
 from anyconv.backends import Implementation, Refusal
@@ -130,7 +131,7 @@ def check_gradients(side, seed, tally):
     """One graph's gradients, against PyTorch. BatchNorm trains if it has pixels enough.
 
     Where a value lies within rounding of a kink or a tie, either side's gradient is right. So the oracle runs twice,
-    with opposite noise, and a gradient on which the two disagree is left out.
+    with opposite noise, and a gradient on which the two disagree is left out. So is one that PyTorch misses in float32.
     """
     model, inputs = random_graph(seed, steps=8)
     graph, shapes, layer = model.graph, torch_graphs.shapes_in(model), ac.load(model)
@@ -145,16 +146,18 @@ def check_gradients(side, seed, tally):
     with _session(side, seed, tally, layer, only_float32=True) as (session, _):
         found = session.gradients(tuple(inputs), loss=loss, wrt=wrt, training=training)[1]
         above, below = (torch_graphs.gradients(model, inputs, weights, wrt, training, sign * 1e-5) for sign in (1, -1))
+        single = torch_graphs.gradients(model, inputs, weights, wrt, training, 0, torch.float32)
         largest = max(1, *map(np.linalg.norm, above.values()))
         for name in wrt:
             expected = (above[name] + below[name]) / 2
             is_residue = np.linalg.norm(expected) < 1e-6 * largest  # as for a bias before a BatchNorm
             floor = largest if is_residue else largest / 100
-            if np.linalg.norm(above[name] - expected) <= 2.5e-4 * max(np.linalg.norm(expected), floor):
+            spread = max(np.linalg.norm(other[name] - expected) for other in (above, single))
+            if spread <= 2.5e-4 * max(np.linalg.norm(expected), floor):
                 assert_close(found[name], expected, 5e-4, f"the gradient for {name}", floor)
                 tally["gradients compared"] += 1
             else:
-                tally["gradients on a kink"] += 1
+                tally["gradients ill-conditioned"] += 1
 
 
 def check_network(generate, side, seed, tally):

@@ -151,13 +151,13 @@ def shapes_in(model):
     return {port.name: [size.dim_value for size in port.type.tensor_type.shape.dim] for port in ports}
 
 
-def gradients(model, inputs, weights, wrt, training, noise):
+def gradients(model, inputs, weights, wrt, training, noise, dtype=torch.float64):
     """Of the sum of the outputs times the weights. Each node's values are moved by up to `noise` of their scale."""
     graph, shapes, random = model.graph, shapes_in(model), torch.Generator().manual_seed(0)
     arrays = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
     arrays |= {port.name: array for port, array in zip(graph.input, inputs, strict=True)}
     values = {
-        name: array.tolist() if array.dtype.kind == "i" else torch.tensor(array).double().requires_grad_(name in wrt)
+        name: array.tolist() if array.dtype.kind == "i" else torch.tensor(array).to(dtype).requires_grad_(name in wrt)
         for name, array in arrays.items()
     }
     for node in graph.node:
