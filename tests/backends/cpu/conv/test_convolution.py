@@ -109,6 +109,7 @@ def test_a_channel_multiplier_is_not_mistaken_for_depthwise(engine):
     ("batch", "inputs", "outputs", "size", "pads"),
     [
         (1, 1, 1, (1, 1), (1, 1, 1, 1)),
+        (8, 4, 4, (1, 1), (1, 1, 1, 1)),
         (2, 3, 17, (13, 7), (0, 0, 1, 1)),
         (1, 65, 33, (7, 1), (3, 2, 0, 4)),
         (3, 17, 8, (50, 45), (1, 1, 1, 1)),
@@ -124,7 +125,8 @@ def test_winograd_is_accurate_on_normal_data(engine, batch, inputs, outputs, siz
     passes = [(CONV, (x, weight, bias)), (CONV_INPUT_GRAD, (grad, weight)), (CONV_WEIGHT_GRAD, (x, grad))]
     for (op, arrays), expected in zip(passes, oracle(x, weight, bias, grad, window, 1), strict=True):
         results = dict(run_all(engine, record(op, *arrays, window=window, groups=1), arrays, gap=1))
-        assert {f"nnpack winograd F({tile},3)" for tile in (2, 4, 6)} <= set(results)
+        tiles = (2, 4, 6) if expected.size >= 32 else (2,)
+        assert {f"nnpack winograd F({tile},3)" for tile in tiles} <= set(results)
         for name, (found,) in results.items():
             assert np.linalg.norm(found - expected) <= 2e-5 * np.linalg.norm(expected), f"{op} {name}"
 

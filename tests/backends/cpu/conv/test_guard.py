@@ -117,3 +117,11 @@ def test_rectified_data_and_pooled_gradients_keep_the_transform(side):
     before, after = (dict(tiled(engine, CONV_WEIGHT_GRAD, (x, each), window)) for each in (grad, nudged))
     for name in before:
         assert (before[name] != after[name])[:, 0, :, side // 2].any(), name
+
+
+@pytest.mark.parametrize(("filters", "tiles"), [(31, {"F(2,3)"}), (32, {"F(2,3)", "F(4,3)", "F(6,3)"})])
+def test_a_layer_whose_few_results_could_all_cancel_gets_only_the_smallest_tile(filters, tiles):
+    x, weight = np.ones((1, 40, 3, 3), np.float32), np.ones((filters, 40, 3, 3), np.float32)
+    node = record(CONV, x, weight, window=slide((3, 3), (3, 3)), groups=1)
+    offered = [claim.algorithm for backend, claim in claims(host_engine(), node) if backend == "nnpack"]
+    assert {algorithm.split()[1] for algorithm in offered} == tiles

@@ -20,11 +20,13 @@ from ..statistics import with_statistics
 from .depth_first import depth_first_claims
 from .depthwise import is_depthwise
 from .lowering import (
+    MIN_RESULTS,
     Algorithm,
     ConvShape,
     GemmAlgorithm,
     Prologue,
     conv_claim,
+    has_few_results,
     has_one_row_step,
     phases,
     weight_grad_claim,
@@ -34,7 +36,6 @@ from .prologue import with_prologue
 _TILE, _CHUNK = 16, 32  # rows and columns, and depth: bf16_tile in csrc/microkernels/gemm.h
 _MAX_JOINED = 256  # elements of a kernel row
 _MAX_SPLIT_GROUPS = 8  # each is a step of its own
-_MIN_SPLIT_RESULTS = 32
 
 
 @dataclass(frozen=True)
@@ -180,10 +181,8 @@ def algorithm_for(costs: CostModel) -> type[Bf16] | None:
 
 
 def refusal_of_few_results(kind: type[Bf16], node: Node) -> Refusal | None:
-    """A split sum's error is relative to its terms. A few results may all cancel, and so miss the norm-wise bound."""
-    results = math.prod(node.output.shape)
-    if kind is Split and results < _MIN_SPLIT_RESULTS:
-        return Refusal(f"needs {_MIN_SPLIT_RESULTS} results or more in float32, got {results}")
+    if kind is Split and has_few_results(node):
+        return Refusal(f"needs {MIN_RESULTS} results or more in float32, got shape {node.output.shape}")
     return None
 
 

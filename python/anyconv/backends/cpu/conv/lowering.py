@@ -30,6 +30,8 @@ from ..storage import converted
 
 Prologue = tuple[native.Program, list[native.View]] | None
 
+MIN_RESULTS = 32
+
 
 class ConvShape(NamedTuple):
     """The sizes of a convolution's forward pass."""
@@ -321,6 +323,11 @@ def prepare_weight_grad(
     weight: View,
 ) -> native.Step:
     return step(linker.target, linker.conv_descriptor(x, y, window, groups), linker.view(weight), *options)
+
+
+def has_few_results(node: Node) -> bool:
+    """A fast algorithm's error is relative to its terms. So few results may all cancel, and miss a norm-wise bound."""
+    return math.prod(node.output.shape) < MIN_RESULTS
 
 
 def has_one_row_step(costs: CostModel, node: Node, weight_bytes: int) -> bool:

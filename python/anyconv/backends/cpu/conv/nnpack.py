@@ -16,7 +16,7 @@ from ...view import View
 from .. import native
 from ..cost_model import CostModel, overlapped
 from ..kernel import HostImplementation, Linker
-from .lowering import Algorithm, ConvShape, conv_claim, weight_grad_claim, without_axis
+from .lowering import Algorithm, ConvShape, conv_claim, has_few_results, weight_grad_claim, without_axis
 
 
 class Scheme(NamedTuple):
@@ -155,7 +155,8 @@ class Conv2dNNPackOp(HostImplementation):
                 f"needs one group, or up to {_MAX_GROUPS} of {_MIN_GROUP_CHANNELS} channels or more, got {groups}"
             )
         plane = window.kernel[-2:]
-        schemes = WINOGRAD if plane == (3, 3) else [scheme for scheme in FFT if 3 < max(plane) <= scheme.side]
+        winograd = WINOGRAD[:1] if has_few_results(node) else WINOGRAD  # the smallest rounds least
+        schemes = winograd if plane == (3, 3) else [scheme for scheme in FFT if 3 < max(plane) <= scheme.side]
         if not schemes or window.taps > FFT[-1].side ** 2:
             return Refusal(f"needs a 3x3 kernel, or one whose longer side is 4 to {FFT[-1].side}, got {window.kernel}")
 
