@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 _EDITS = itertools.count(1)
 _last_edit = 0
-_MOST_ATTEMPTS = 16  # every choice among four integer inputs
+_MOST_ATTEMPTS = 16  # every choice among four inputs
 
 
 def note_edit() -> int:
@@ -157,14 +157,19 @@ class Traces:
         return {trace.tape.training: len(trace.outputs) for trace in self.current(model)[1].recent()}
 
 
+def retypings(inputs: Sequence[int]) -> list[tuple[int, ...]]:
+    """The sets of these inputs to try in another type: none of them first, and then ever more."""
+    subsets = (subset for count in range(len(inputs) + 1) for subset in itertools.combinations(inputs, count))
+    return list(itertools.islice(subsets, _MOST_ATTEMPTS))
+
+
 def new_trace(model: Layer, signature: Signature, specs: Sequence[Spec], training: bool) -> Trace:
     """Integers may be ids or pixels, and only the model knows. So as few as need be are cast to float32."""
     declared = {index for index, port in enumerate(signature.ports) if port.dtype is not None}
     unsure = [index for index, spec in enumerate(specs) if spec.dtype != FLOAT and index not in declared]
-    choices = (cast for count in range(len(unsure) + 1) for cast in itertools.combinations(unsure, count))
     failures = []
     try:
-        for cast in itertools.islice(choices, _MOST_ATTEMPTS):
+        for cast in retypings(unsure):
             tape = Tape(training=training)
             try:
                 return trace(model, tuple(input_edge(*spec) for spec in specs), tape, cast)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,12 @@ from ...graph import FLOAT, INT, DType, State
 from ...graph.arrays import computed_type
 from ...layers.base.layer import Layer
 from ...layers.base.ports import Port
+from ...layers.base.tracing import retypings
 from ...system.files import PathLike
 from ..importer.model import OnnxModel
 from ..network import Call, Network
 from . import probes
 from .writer import write
-
-_MOST_CHOICES = 15  # all among four inputs
 
 
 def export(
@@ -62,10 +60,8 @@ def _recorded(model: Layer, inputs: tuple[Port, ...], typed: Container[str]) -> 
     try:
         return probes.record(model, inputs), inputs
     except (ShapeError, UnsupportedError):
-        untyped = [port.name for port in inputs if port.name not in typed]
-        choices = (names for count in range(len(untyped)) for names in combinations(untyped, count + 1))
-        for integers in islice(choices, _MOST_CHOICES):
-            ports = tuple(replace(port, dtype=INT) if port.name in integers else port for port in inputs)
+        for integers in retypings([index for index, port in enumerate(inputs) if port.name not in typed])[1:]:
+            ports = tuple(replace(port, dtype=INT) if index in integers else port for index, port in enumerate(inputs))
             with suppress(*probes.REFUSALS):
                 return probes.record(model, ports), ports
         raise
