@@ -159,7 +159,6 @@ bool judge_outputs(const TileMagnitudes& inputs, const TileMagnitudes& witnesses
   return any;
 }
 
-// Whole numbers, or those of up to 12 bits times a power of two, have exact sums.
 Image filters_of_one_group(View weights) {
   require(weights.shape.size() == 5 && weights.shape[0] == 1, "these weights have five axes and one group");
   weights.shape.erase(weights.shape.begin());
@@ -167,6 +166,7 @@ Image filters_of_one_group(View weights) {
   return Image(weights);
 }
 
+// Whole numbers, or those of up to 12 bits times a power of two, have exact sums.
 bool is_designed_filter(const float* data, const Image& weights, Index filter) {
   const Range one{filter, filter + 1};
   const auto is_short = [](float value) {
